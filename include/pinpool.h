@@ -1,0 +1,195 @@
+/*
+ * pinpool: a caching allocator for pinned host memory, with stream-ordered release.
+ *
+ * Allocate, fill, enqueue the copy, then call pinpool_free_async. The block is handed out again
+ * only once the copy has completed. Every call is thread-safe unless its comment says otherwise.
+ *
+ * SPDX-License-Identifier: MIT
+ */
+#ifndef PINPOOL_H
+#define PINPOOL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define PINPOOL_VERSION_MAJOR 0
+#define PINPOOL_VERSION_MINOR 1
+#define PINPOOL_VERSION_PATCH 0
+
+/* Values of timeout_ms, beside 0 (never wait) and a number of milliseconds. */
+#define PINPOOL_WAIT_FOREVER ((int64_t)-1)
+#define PINPOOL_WAIT_DEFAULT ((int64_t)-2)
+
+#if defined(__GNUC__)
+#define PINPOOL_API __attribute__((visibility("default")))
+#else
+#define PINPOOL_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* What cudaStream_t and CUstream point to. */
+struct CUstream_st;
+
+typedef struct pinpool_pool pinpool_pool;
+
+/* After any status but PINPOOL_OK, pinpool_last_error has the details. */
+typedef enum pinpool_status {
+    PINPOOL_OK = 0,
+    PINPOOL_ERR_INVALID = 1,         /* a bad argument or option */
+    PINPOOL_ERR_UNKNOWN_POINTER = 2, /* not a live block of any pool */
+    PINPOOL_ERR_BUDGET = 3,          /* no room under max_pinned, and waiting would not help */
+    PINPOOL_ERR_TIMEOUT = 4,
+    PINPOOL_ERR_CANCELLED = 5, /* by pinpool_cancel_waits */
+    PINPOOL_ERR_NO_MEMORY = 6, /* the host or the driver refused */
+    PINPOOL_ERR_NO_DEVICE = 7,
+    PINPOOL_ERR_CUDA = 8,
+    PINPOOL_ERR_BUSY = 9,
+    PINPOOL_ERR_FORKED = 10, /* the pool belongs to the parent process */
+    PINPOOL_ERR_UNSUPPORTED = 11,
+    PINPOOL_ERR_IO = 12
+} pinpool_status;
+
+/* This struct only ever grows at its end. */
+typedef struct pinpool_block {
+    void *base;
+    size_t size;      /* as asked for */
+    void *device_ptr; /* base as a kernel addresses it; NULL on the pageable source */
+    pinpool_pool *pool;
+} pinpool_block;
+
+/* This struct only ever grows at its end. Exact whenever no other call is running. */
+typedef struct pinpool_stats {
+    uint64_t live_bytes;         /* allocated and not freed, as asked for */
+    uint64_t pending_bytes;      /* freed, with a stream still to finish; as asked for */
+    uint64_t held_bytes;         /* freed, with no end in sight; as asked for */
+    uint64_t cached_bytes;       /* pinned and free */
+    uint64_t largest_free_bytes; /* the longest free run of pages */
+    uint64_t pinned_bytes;
+    uint64_t peak_pinned_bytes;
+    uint64_t total_pinned_bytes; /* ever pinned */
+    uint64_t pin_calls;
+    uint64_t unpin_calls;
+    uint64_t max_pinned_bytes; /* the budget */
+    uint64_t reserved_bytes;
+    uint64_t metadata_bytes; /* ordinary memory spent on bookkeeping */
+    uint64_t live_blocks;
+    uint64_t total_blocks;  /* ever allocated */
+    uint64_t waiters;       /* allocations waiting at the budget now */
+    uint64_t total_waits;   /* allocations that ever waited */
+    uint64_t streams;       /* streams with uses in flight */
+    uint64_t events;        /* CUDA events that the pool owns */
+    uint64_t event_queries; /* ever made */
+} pinpool_stats;
+
+/*
+ * Makes a pool. options is NULL, or a string such as "max_pinned=4G,reserve=256M". CUDA is not
+ * touched before the first pin, unless the options name a reserve or a device.
+ */
+PINPOOL_API pinpool_status pinpool_create(const char *options, pinpool_pool **pool);
+
+/*
+ * Gives the process's own pool, making it on first use. The environment's PINPOOL_CONF wins over
+ * options. Once the pool exists, NULL or the same settings return it, and others give BUSY.
+ */
+PINPOOL_API pinpool_status pinpool_default(const char *options, pinpool_pool **pool);
+
+/*
+ * Waits for pending blocks, then releases everything. Gives BUSY, and leaves the pool usable, while
+ * it has live blocks, waiters, or blocks that a graph holds. After any other status the pool is
+ * gone. Frees may run beside this call; no other call on the pool may. Accepts NULL.
+ */
+PINPOOL_API pinpool_status pinpool_destroy(pinpool_pool *pool);
+
+/*
+ * Destroys the default pool and frees the library's globals. Gives BUSY, changing nothing, while
+ * another pool exists. No other call may run beside it. The library can be used again afterwards.
+ */
+PINPOOL_API pinpool_status pinpool_shutdown(void);
+
+/*
+ * Allocates a block that the CPU may write at once. It is aligned to 64 bytes, or to 4 KiB if it is
+ * that large. At the budget this waits if pending blocks can make room, and otherwise gives BUDGET.
+ * Size 0 gives OK and NULL. On failure *ptr is NULL.
+ */
+PINPOOL_API pinpool_status pinpool_alloc(pinpool_pool *pool, size_t size, void **ptr);
+
+/*
+ * As pinpool_alloc, but also waits for other threads' frees, first come first served, and then
+ * gives TIMEOUT. PINPOOL_WAIT_DEFAULT waits as pinpool_alloc does. alignment is 0, or a power of
+ * two up to 2 MiB.
+ */
+PINPOOL_API pinpool_status pinpool_alloc_ex(pinpool_pool *pool, size_t size, size_t alignment,
+                                            int64_t timeout_ms, void **ptr);
+
+/*
+ * Says that the work enqueued on stream so far uses the block around ptr. Call it after enqueuing,
+ * once for each stream. If it fails with CUDA or NO_MEMORY the block is held: it can be freed, but
+ * is not reused. Accepts NULL.
+ */
+PINPOOL_API pinpool_status pinpool_record(const void *ptr, struct CUstream_st *stream);
+
+/*
+ * Waits until the recorded uses of the live block around ptr have completed. Gives CUDA if the
+ * state of one cannot be learnt, and BUSY if a graph holds the block. PINPOOL_WAIT_DEFAULT has no
+ * time limit. Accepts NULL.
+ */
+PINPOOL_API pinpool_status pinpool_wait(const void *ptr, int64_t timeout_ms);
+
+/*
+ * Frees a block, which is reused once its recorded uses have completed. Makes no CUDA call and
+ * never waits for the GPU: unlike cudaFreeHost, it does not protect a copy that nobody recorded.
+ * Safe in a stream's host function. Accepts NULL.
+ */
+PINPOOL_API pinpool_status pinpool_free(void *ptr);
+
+/* Records, then frees. If the record fails the block is still freed, as held. Accepts NULL. */
+PINPOOL_API pinpool_status pinpool_free_async(void *ptr, struct CUstream_st *stream);
+
+/* Describes the live block around ptr. Pass sizeof *block. Cheap for a foreign address too. */
+PINPOOL_API pinpool_status pinpool_lookup(const void *ptr, pinpool_block *block, size_t block_size);
+
+/* Raises the reserve to bytes: pins what it lacks now, and keeps it until the pool is destroyed. */
+PINPOOL_API pinpool_status pinpool_reserve(pinpool_pool *pool, size_t bytes);
+
+/*
+ * Retires completed uses, empties every thread's cache, and unpins idle chunks until at most
+ * keep_bytes of them, or the reserve, are left. Unpinning waits for the whole GPU.
+ */
+PINPOOL_API pinpool_status pinpool_trim(pinpool_pool *pool, size_t keep_bytes);
+
+/* Makes the allocations and pinpool_wait calls that are waiting now return CANCELLED. */
+PINPOOL_API pinpool_status pinpool_cancel_waits(pinpool_pool *pool);
+
+/* Retires completed uses, then fills stats. Pass sizeof *stats. */
+PINPOOL_API pinpool_status pinpool_get_stats(pinpool_pool *pool, pinpool_stats *stats,
+                                             size_t stats_size);
+
+/* Sets peak_pinned_bytes to pinned_bytes. */
+PINPOOL_API pinpool_status pinpool_reset_peak(pinpool_pool *pool);
+
+PINPOOL_API const char *pinpool_status_string(pinpool_status status);
+
+/* This thread's last failure: cause, figures, remedy. Valid until its next pinpool call. */
+PINPOOL_API const char *pinpool_last_error(void);
+
+/* The running library's version, such as "0.1.0". */
+PINPOOL_API const char *pinpool_version(void);
+
+/* Twins that take stream 0 as the calling thread's own stream. The macros below select them. */
+PINPOOL_API pinpool_status pinpool_record_per_thread(const void *ptr, struct CUstream_st *stream);
+PINPOOL_API pinpool_status pinpool_free_async_per_thread(void *ptr, struct CUstream_st *stream);
+
+/* What stream 0 means depends on how the caller is compiled (nvcc --default-stream per-thread). */
+#ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
+#define pinpool_record pinpool_record_per_thread
+#define pinpool_free_async pinpool_free_async_per_thread
+#endif
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,216 @@
+#include "arena/arena.h"
+
+#include "arena/address_map.h"
+#include "base/error.h"
+
+#include <stdlib.h>
+
+static struct slab *slab_at(struct list *node)
+{
+    return CONTAINER_OF(node, struct slab, link);
+}
+
+static void init_arena(struct arena *arena)
+{
+    *arena = (struct arena){.metadata_bytes = sizeof *arena};
+    pp_lock_init(&arena->lock, RANK_ARENA);
+    for (size_t i = 0; i < SMALL_CLASSES; i++) {
+        list_init(&arena->bins[i].open);
+        list_init(&arena->bins[i].full);
+        list_init(&arena->bins[i].spare);
+    }
+}
+
+static void destroy_arena(struct arena *arena)
+{
+    for (size_t i = 0; i < SMALL_CLASSES; i++) {
+        struct bin *bin = &arena->bins[i];
+        list_move_all(&bin->spare, &bin->open);
+        list_move_all(&bin->spare, &bin->full);
+        for (struct list *node; (node = list_pop_front(&bin->spare));)
+            free(slab_at(node));
+        free(bin->empty);
+    }
+    pp_lock_destroy(&arena->lock);
+}
+
+/* Needs the arena's lock. Leaves bin->empty NULL if the heap has no run for a slab. */
+static pinpool_status add_empty_slab(struct heap *heap, struct arena *arena, unsigned size_class)
+{
+    struct bin *bin = &arena->bins[size_class];
+    if (list_is_empty(&bin->spare)) {
+        struct slab *slab = pp_slab_create(arena, size_class, heap->pool);
+        if (!slab)
+            return FAIL_NO_METADATA();
+        arena->metadata_bytes += pp_slab_descriptor_bytes(size_class);
+        list_push_front(&bin->spare, &slab->link);
+    }
+    struct extent *extent;
+    pinpool_status status = pp_heap_take(heap, pp_slab_bytes(size_class), PAGE_BYTES, &extent);
+    if (extent) {
+        bin->empty = slab_at(list_pop_front(&bin->spare));
+        pp_slab_place(bin->empty, extent);
+        arena->free_bytes += extent->block.capacity;
+    }
+    return status;
+}
+
+/* Needs the arena's lock. */
+static void release_empty_slab(struct heap *heap, struct arena *arena, struct bin *bin)
+{
+    if (!bin->empty)
+        return;
+    arena->free_bytes -= bin->empty->extent->block.capacity;
+    pp_heap_give(heap, bin->empty->extent);
+    list_push_front(&bin->spare, &bin->empty->link);
+    bin->empty = NULL;
+}
+
+/* Needs the arena's lock. */
+static struct block *take_slots(struct arena *arena, struct bin *bin, unsigned most)
+{
+    if (list_is_empty(&bin->open)) {
+        if (!bin->empty)
+            return NULL;
+        list_push_front(&bin->open, &bin->empty->link);
+        bin->empty = NULL;
+    }
+    struct slab *slab = slab_at(bin->open.next);
+    struct block *blocks = NULL;
+    struct block **tail = &blocks;
+    for (; most > 0 && slab->free_slots; most--) {
+        struct block *block = &slab->slots[__builtin_ctzll(slab->free_slots)];
+        slab->free_slots &= slab->free_slots - 1;
+        arena->free_bytes -= block->capacity;
+        *tail = block;
+        tail = &block->next;
+    }
+    *tail = NULL;
+    if (!slab->free_slots) {
+        list_remove(&slab->link);
+        list_push_front(&bin->full, &slab->link);
+    }
+    return blocks;
+}
+
+/* Needs the arena's lock. */
+static void give_slot(struct heap *heap, struct block *block)
+{
+    struct slab *slab = slab_of(block);
+    struct bin *bin = &slab->arena->bins[slab->size_class];
+    ASSERT(!(slab->free_slots >> block->slot & 1));
+    if (!slab->free_slots) {
+        list_remove(&slab->link);
+        list_push_back(&bin->open, &slab->link);
+    }
+    slab->free_slots |= (uint64_t)1 << block->slot;
+    slab->arena->free_bytes += block->capacity;
+    if (slab->free_slots == slab_all_slots(slab)) {
+        list_remove(&slab->link);
+        release_empty_slab(heap, slab->arena, bin);
+        bin->empty = slab;
+    }
+}
+
+pinpool_status pp_arenas_init(struct arena_set *set, unsigned count, void *pool)
+{
+    set->arenas = aligned_alloc(CACHE_LINE, count * sizeof *set->arenas);
+    if (!set->arenas)
+        return FAIL_NO_METADATA();
+    set->count = count;
+    for (unsigned i = 0; i < count; i++)
+        init_arena(&set->arenas[i]);
+    pp_heap_init(&set->heap, pool);
+    return PINPOOL_OK;
+}
+
+void pp_arenas_destroy(struct arena_set *set)
+{
+    pp_heap_destroy(&set->heap);
+    for (unsigned i = 0; i < set->count; i++)
+        destroy_arena(&set->arenas[i]);
+    free(set->arenas);
+}
+
+pinpool_status pp_arenas_take_small(struct arena_set *set, unsigned home, unsigned size_class,
+                                    unsigned most, struct block **blocks)
+{
+    struct arena *arena = &set->arenas[home];
+    struct bin *bin = &arena->bins[size_class];
+    pinpool_status status = PINPOOL_OK;
+    lock_acquire(&arena->lock);
+    if (list_is_empty(&bin->open) && !bin->empty)
+        status = add_empty_slab(&set->heap, arena, size_class);
+    *blocks = take_slots(arena, bin, most);
+    lock_release(&arena->lock);
+    return status;
+}
+
+struct block *pp_arenas_borrow_small(struct arena_set *set, unsigned size_class, unsigned most)
+{
+    struct block *blocks = NULL;
+    for (struct arena *arena = set->arenas; arena < set->arenas + set->count && !blocks; arena++) {
+        lock_acquire(&arena->lock);
+        blocks = take_slots(arena, &arena->bins[size_class], most);
+        lock_release(&arena->lock);
+    }
+    return blocks;
+}
+
+pinpool_status pp_arenas_take_pages(struct arena_set *set, const struct shape *shape,
+                                    struct block **blocks)
+{
+    struct extent *extent;
+    pinpool_status status = pp_heap_take(&set->heap, shape->size, shape->alignment, &extent);
+    *blocks = NULL;
+    if (extent) {
+        extent->block.next = NULL;
+        pp_map_set_block(block_base(&extent->block), extent->block.capacity, &extent->block);
+        *blocks = &extent->block;
+    }
+    return status;
+}
+
+void pp_arenas_give(struct arena_set *set, struct block *block)
+{
+    ASSERT(!(block->state & (BLOCK_LIVE | BLOCK_HELD | BLOCK_USES)));
+    if (block->size_class == LARGE_CLASS) {
+        pp_heap_give(&set->heap, extent_of(block));
+        return;
+    }
+    struct arena *arena = slab_of(block)->arena;
+    lock_acquire(&arena->lock);
+    give_slot(&set->heap, block);
+    lock_release(&arena->lock);
+}
+
+void pp_arenas_give_list(struct arena_set *set, struct block *blocks)
+{
+    while (blocks) {
+        struct block *block = blocks;
+        blocks = block->next;
+        pp_arenas_give(set, block);
+    }
+}
+
+void pp_arenas_purge(struct arena_set *set)
+{
+    for (struct arena *arena = set->arenas; arena < set->arenas + set->count; arena++) {
+        lock_acquire(&arena->lock);
+        for (size_t i = 0; i < SMALL_CLASSES; i++)
+            release_empty_slab(&set->heap, arena, &arena->bins[i]);
+        lock_release(&arena->lock);
+    }
+}
+
+struct heap_usage pp_arenas_usage(struct arena_set *set)
+{
+    struct heap_usage usage = pp_heap_usage(&set->heap);
+    for (struct arena *arena = set->arenas; arena < set->arenas + set->count; arena++) {
+        lock_acquire(&arena->lock);
+        usage.free_bytes += arena->free_bytes;
+        usage.metadata_bytes += arena->metadata_bytes;
+        lock_release(&arena->lock);
+    }
+    return usage;
+}

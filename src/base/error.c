@@ -1,0 +1,74 @@
+#include "base/error.h"
+
+#include "base/util.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+static _Thread_local struct {
+    const char *unknown_pointer_call; /* set while the message is still to be formatted */
+    const void *unknown_pointer;
+    char message[512];
+} last;
+
+void pp_error_set(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(last.message, sizeof last.message, format, arguments);
+    va_end(arguments);
+    last.unknown_pointer_call = NULL;
+}
+
+pinpool_status pp_error_unknown_pointer(const char *call, const void *pointer)
+{
+    last.unknown_pointer_call = call;
+    last.unknown_pointer = pointer;
+    return PINPOOL_ERR_UNKNOWN_POINTER;
+}
+
+const char *pinpool_last_error(void)
+{
+    if (last.unknown_pointer_call)
+        pp_error_set("%s: %p is in no live block: it is freed already, or it did not come from "
+                     "pinpool_alloc",
+                     last.unknown_pointer_call, last.unknown_pointer);
+    return last.message;
+}
+
+const char *pinpool_status_string(pinpool_status status)
+{
+    static const char *const strings[] = {
+        [PINPOOL_OK] = "success",
+        [PINPOOL_ERR_INVALID] = "invalid argument",
+        [PINPOOL_ERR_UNKNOWN_POINTER] = "unknown pointer",
+        [PINPOOL_ERR_BUDGET] = "over the pinned memory budget",
+        [PINPOOL_ERR_TIMEOUT] = "timed out",
+        [PINPOOL_ERR_CANCELLED] = "cancelled",
+        [PINPOOL_ERR_NO_MEMORY] = "out of host memory",
+        [PINPOOL_ERR_NO_DEVICE] = "no CUDA device",
+        [PINPOOL_ERR_CUDA] = "CUDA error",
+        [PINPOOL_ERR_BUSY] = "busy",
+        [PINPOOL_ERR_FORKED] = "pool inherited through fork",
+        [PINPOOL_ERR_UNSUPPORTED] = "unsupported",
+        [PINPOOL_ERR_IO] = "input or output error",
+    };
+    return (size_t)status < ARRAY_LENGTH(strings) ? strings[status] : "unknown status";
+}
+
+struct bytes_text pp_bytes_text(uint64_t bytes)
+{
+    static const char *const units[] = {"bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+    unsigned unit = bytes ? floor_log2(bytes) / 10 : 0;
+    uint64_t whole = bytes >> (10 * unit);
+    uint64_t rest = bytes - (whole << (10 * unit));
+    struct bytes_text result;
+    /* Integers only: %f would follow the program's locale. */
+    if (rest == 0)
+        (void)snprintf(result.text, sizeof result.text, "%" PRIu64 " %s", whole, units[unit]);
+    else
+        (void)snprintf(result.text, sizeof result.text, "%" PRIu64 ".%" PRIu64 " %s", whole,
+                       (rest * 10) >> (10 * unit), units[unit]);
+    return result;
+}

@@ -1,0 +1,88 @@
+#include "base/host.h"
+
+#include "base/cgroup.h"
+#include "base/util.h"
+
+#include <ctype.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { MAX_COUNT = 1 << 20 };
+
+/* Reads a count and moves *text past it. Gives 0 if there is none. */
+static unsigned read_count(const char **text)
+{
+    if (!isdigit((unsigned char)**text))
+        return 0;
+    char *end;
+    unsigned long count = strtoul(*text, &end, 10);
+    *text = end;
+    return count <= MAX_COUNT ? (unsigned)count : 0;
+}
+
+static unsigned count_from_environment(const char *name)
+{
+    const char *text = getenv(name);
+    if (!text)
+        return 0;
+    unsigned count = read_count(&text);
+    return *text == '\0' ? count : 0;
+}
+
+/* Slurm lists each node's tasks in order: "4(x2),3" is two nodes of four, then one of three. */
+static unsigned count_from_slurm(const char *name)
+{
+    const char *text = getenv(name);
+    unsigned node = count_from_environment("SLURM_NODEID");
+    while (text) {
+        unsigned tasks = read_count(&text);
+        unsigned nodes = 1;
+        if (strncmp(text, "(x", 2) == 0) {
+            text += 2;
+            nodes = read_count(&text);
+        }
+        if (node < nodes)
+            return tasks;
+        node -= nodes;
+        text = strchr(text, ',');
+        if (text)
+            text++;
+    }
+    return 0;
+}
+
+/* The innermost launcher comes first: torchrun is often one Slurm task. */
+static unsigned ranks_on_host(void)
+{
+    unsigned ranks = count_from_environment("LOCAL_WORLD_SIZE");
+    if (!ranks)
+        ranks = count_from_environment("OMPI_COMM_WORLD_LOCAL_SIZE");
+    if (!ranks)
+        ranks = count_from_slurm("SLURM_STEP_TASKS_PER_NODE");
+    if (!ranks)
+        ranks = count_from_environment("SLURM_NTASKS_PER_NODE");
+    if (!ranks)
+        ranks = count_from_slurm("SLURM_TASKS_PER_NODE");
+    return ranks ? ranks : 1;
+}
+
+static unsigned usable_cpus(void)
+{
+    cpu_set_t set;
+    /* This fails on a host with more processors than the set can name. */
+    if (sched_getaffinity(0, sizeof set, &set) != 0)
+        return CPU_SETSIZE;
+    return (unsigned)CPU_COUNT(&set);
+}
+
+struct host_facts pp_host_facts(const char *root)
+{
+    size_t ram = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    return (struct host_facts){
+        .memory = min_size(ram, pp_cgroup_memory_limit(root)),
+        .ranks = ranks_on_host(),
+        .cpus = usable_cpus(),
+    };
+}

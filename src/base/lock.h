@@ -1,0 +1,70 @@
+/* Ranked mutexes. With assertions on, the order is checked at every acquisition. */
+#ifndef PINPOOL_BASE_LOCK_H
+#define PINPOOL_BASE_LOCK_H
+
+#include "base/util.h"
+
+#include <pthread.h>
+
+/* A thread takes locks in this order, and holds at most one of each rank. */
+enum lock_rank {
+    /* These may be held across a CUDA call. No cache hit and no free takes one. */
+    RANK_LIFECYCLE,
+    RANK_GROWTH,
+    RANK_POLL,
+    RANK_RECORD,
+    RANK_DRIVER,
+    /* These are never held across a CUDA call. */
+    RANK_TIMELINES,
+    RANK_USES,
+    RANK_EVENTS,
+    RANK_CACHES,
+    RANK_ARENA,
+    RANK_HEAP,
+    RANK_WAITERS,
+};
+
+struct lock {
+    pthread_mutex_t mutex;
+    enum lock_rank rank;
+};
+
+#define LOCK_INITIALIZER(rank)                                                                     \
+    {                                                                                              \
+        PTHREAD_MUTEX_INITIALIZER, rank                                                            \
+    }
+
+#ifdef PINPOOL_ASSERTIONS
+void pp_lock_note_acquire(enum lock_rank rank);
+void pp_lock_note_release(enum lock_rank rank);
+void pp_lock_check_before_cuda_call(void);
+#else
+#define pp_lock_note_acquire(rank) ((void)0)
+#define pp_lock_note_release(rank) ((void)0)
+#define pp_lock_check_before_cuda_call() ((void)0)
+#endif
+
+void pp_lock_init(struct lock *lock, enum lock_rank rank);
+void pp_lock_destroy(struct lock *lock);
+
+static inline void lock_acquire(struct lock *lock)
+{
+    pp_lock_note_acquire(lock->rank);
+    pthread_mutex_lock(&lock->mutex);
+}
+
+static inline bool lock_try_acquire(struct lock *lock)
+{
+    if (pthread_mutex_trylock(&lock->mutex) != 0)
+        return false;
+    pp_lock_note_acquire(lock->rank);
+    return true;
+}
+
+static inline void lock_release(struct lock *lock)
+{
+    pp_lock_note_release(lock->rank);
+    pthread_mutex_unlock(&lock->mutex);
+}
+
+#endif

@@ -1,0 +1,105 @@
+/* Choosing a device without creating a context that the program did not want. */
+#include "gpu/driver.h"
+
+#include "base/error.h"
+
+bool pp_driver_has_context(int ordinal)
+{
+    unsigned flags;
+    int active = 0;
+    return DRIVER(DevicePrimaryCtxGetState, ordinal, &flags, &active) == CUDA_SUCCESS && active;
+}
+
+/* *ordinal is GPU_ANY_DEVICE if no device has a context. */
+static pinpool_status first_device_in_use(int *ordinal)
+{
+    int count = 0;
+    pinpool_status status = CHECKED(DeviceGetCount, &count);
+    *ordinal = GPU_ANY_DEVICE;
+    for (int i = 0; i < count && status == PINPOOL_OK && *ordinal == GPU_ANY_DEVICE; i++) {
+        unsigned flags;
+        int active = 0;
+        status = CHECKED(DevicePrimaryCtxGetState, i, &flags, &active);
+        if (active)
+            *ordinal = i;
+    }
+    return status;
+}
+
+static pinpool_status choose_device(int *ordinal)
+{
+    CUcontext current = NULL;
+    pinpool_status status = CHECKED(CtxGetCurrent, &current);
+    if (status != PINPOOL_OK)
+        return status;
+    if (current)
+        return CHECKED(CtxGetDevice, ordinal);
+    status = first_device_in_use(ordinal);
+    if (status != PINPOOL_OK || *ordinal != GPU_ANY_DEVICE)
+        return status;
+    cudaError_t error = cudaGetDevice(ordinal);
+    return error == cudaSuccess ? PINPOOL_OK : pp_runtime_failure(error, "cudaGetDevice");
+}
+
+pinpool_status pp_gpu_check_device(int ordinal)
+{
+    int count = 0;
+    pinpool_status status = CHECKED(DeviceGetCount, &count);
+    if (status == PINPOOL_OK && ordinal >= count)
+        return FAIL(PINPOOL_ERR_NO_DEVICE, "device=%d names no GPU: %d visible, numbered from 0",
+                    ordinal, count);
+    return status;
+}
+
+pinpool_status pp_gpu_open_device(int ordinal, struct gpu_device *device)
+{
+    pinpool_status status = ordinal == GPU_ANY_DEVICE ? choose_device(&ordinal) : PINPOOL_OK;
+    CUcontext context = NULL;
+    if (status == PINPOOL_OK)
+        status = CHECKED(DevicePrimaryCtxRetain, &context, ordinal);
+    if (status == PINPOOL_OK)
+        *device = (struct gpu_device){.ordinal = ordinal, .context = context};
+    return status;
+}
+
+void pp_gpu_close_device(struct gpu_device *device)
+{
+    if (device->context)
+        (void)DRIVER(DevicePrimaryCtxRelease, device->ordinal);
+    device->context = NULL;
+}
+
+static NOINLINE pinpool_status lend_first_context(struct gpu_device *loan)
+{
+    int ordinal;
+    pinpool_status status = first_device_in_use(&ordinal);
+    if (status != PINPOOL_OK)
+        return status;
+    if (ordinal == GPU_ANY_DEVICE)
+        return PINPOOL_ERR_NO_DEVICE;
+    status = pp_gpu_open_device(ordinal, loan);
+    if (status == PINPOOL_OK)
+        status = CHECKED(CtxPushCurrent, loan->context);
+    if (status != PINPOOL_OK)
+        pp_gpu_close_device(loan);
+    return status;
+}
+
+pinpool_status pp_gpu_lend_context(gpu_stream stream, struct gpu_device *loan)
+{
+    loan->context = NULL;
+    if (stream && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD)
+        return PINPOOL_OK;
+    CUcontext current = NULL;
+    pinpool_status status = CHECKED(CtxGetCurrent, &current);
+    return status != PINPOOL_OK || current ? status : lend_first_context(loan);
+}
+
+void pp_gpu_end_loan(struct gpu_device *loan)
+{
+    if (LIKELY(!loan->context))
+        return;
+    CUcontext popped;
+    (void)DRIVER(CtxPopCurrent, &popped);
+    pp_gpu_close_device(loan);
+}

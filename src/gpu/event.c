@@ -1,0 +1,64 @@
+/* Streams and their events. */
+#include "gpu/driver.h"
+
+gpu_stream pp_gpu_per_thread_stream(gpu_stream stream)
+{
+    return stream ? stream : CU_STREAM_PER_THREAD;
+}
+
+/* The capture check comes first: asking a capturing stream for its id ruins the capture. */
+pinpool_status pp_gpu_inspect_stream(gpu_stream stream, struct gpu_stream_state *state)
+{
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    unsigned long long id = 0;
+    pinpool_status status = CHECKED(StreamIsCapturing, stream, &capture);
+    state->capturing = capture != CU_STREAM_CAPTURE_STATUS_NONE;
+    if (status == PINPOOL_OK && !state->capturing)
+        status = CHECKED(StreamGetId, stream, &id);
+    state->id = id;
+    return status;
+}
+
+pinpool_status pp_gpu_stream_context(gpu_stream stream, gpu_context *context, uint64_t *id)
+{
+    unsigned long long context_id = 0;
+    pinpool_status status = CHECKED(StreamGetCtx, stream, context);
+    if (status == PINPOOL_OK)
+        status = CHECKED(CtxGetId, *context, &context_id);
+    *id = context_id;
+    return status;
+}
+
+pinpool_status pp_gpu_create_event(gpu_context context, gpu_event *event)
+{
+    struct driver_scope scope;
+    pinpool_status status = pp_driver_enter(&scope, context);
+    if (status != PINPOOL_OK)
+        return status;
+    status = CHECKED(EventCreate, event, CU_EVENT_DISABLE_TIMING);
+    pp_driver_leave(&scope);
+    return status;
+}
+
+/* This and the record are harmless to other streams' captures in any mode. */
+void pp_gpu_destroy_event(gpu_event event)
+{
+    (void)DRIVER(EventDestroy, event);
+}
+
+pinpool_status pp_gpu_record_event(gpu_event event, gpu_stream stream)
+{
+    return CHECKED(EventRecord, event, stream);
+}
+
+enum gpu_event_state pp_gpu_query_event(gpu_event event)
+{
+    struct driver_scope scope;
+    if (pp_driver_enter(&scope, NULL) != PINPOOL_OK)
+        return GPU_EVENT_UNKNOWN;
+    CUresult result = DRIVER(EventQuery, event);
+    pp_driver_leave(&scope);
+    if (result == CUDA_SUCCESS)
+        return GPU_EVENT_COMPLETE;
+    return result == CUDA_ERROR_NOT_READY ? GPU_EVENT_IN_FLIGHT : GPU_EVENT_UNKNOWN;
+}

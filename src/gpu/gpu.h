@@ -1,0 +1,70 @@
+/*
+ * Everything the library asks of the GPU, with no CUDA type in the way.
+ *
+ * Streams, events and contexts go through the driver's calls, which the runtime looks up for us.
+ * On a thread with no context, the runtime's versions create one on device 0; they also overwrite
+ * cudaGetLastError, and make a record cost 70% more. No call here breaks a stream capture, and each
+ * leaves the thread's context and capture mode as it found them.
+ */
+#ifndef PINPOOL_GPU_GPU_H
+#define PINPOOL_GPU_GPU_H
+
+#include <pinpool.h>
+
+#include <stdbool.h>
+
+typedef struct CUstream_st *gpu_stream;
+typedef struct CUevent_st *gpu_event;
+typedef struct CUctx_st *gpu_context;
+
+#define GPU_ANY_DEVICE (-1)
+
+/* Call this before anything else here. NO_DEVICE means that the host has no driver or no GPU. */
+pinpool_status pp_gpu_load(void);
+
+/* A device's primary context, kept alive. */
+struct gpu_device {
+    int ordinal;
+    gpu_context context;
+};
+
+pinpool_status pp_gpu_check_device(int ordinal);
+/* GPU_ANY_DEVICE is this thread's device, else the first that has a context, else the current. */
+pinpool_status pp_gpu_open_device(int ordinal, struct gpu_device *device);
+void pp_gpu_close_device(struct gpu_device *device);
+
+/* Pins portably. NO_MEMORY means that a smaller size might succeed. */
+pinpool_status pp_gpu_pin(const struct gpu_device *device, size_t size, void **host,
+                          void **device_pointer);
+/* Waits for all work on the device. */
+pinpool_status pp_gpu_unpin(const struct gpu_device *device, void *host);
+/* Returns when no device that has a context can still touch host memory for earlier work. */
+void pp_gpu_quiesce(void);
+
+/*
+ * The default streams belong to the thread's context. For a thread that has none, this lends the
+ * first device's that has one. NO_DEVICE: none has, so no work can be in flight. Close with
+ * pp_gpu_end_loan after OK.
+ */
+pinpool_status pp_gpu_lend_context(gpu_stream stream, struct gpu_device *loan);
+void pp_gpu_end_loan(struct gpu_device *loan);
+
+struct gpu_stream_state {
+    bool capturing;
+    uint64_t id; /* unique for the program's life; unknown while capturing */
+};
+
+/* Stream 0 as the calling thread's own; other streams unchanged. */
+gpu_stream pp_gpu_per_thread_stream(gpu_stream stream);
+pinpool_status pp_gpu_inspect_stream(gpu_stream stream, struct gpu_stream_state *state);
+/* The stream must not be capturing. *id is unique for the program's life. */
+pinpool_status pp_gpu_stream_context(gpu_stream stream, gpu_context *context, uint64_t *id);
+
+enum gpu_event_state { GPU_EVENT_COMPLETE, GPU_EVENT_IN_FLIGHT, GPU_EVENT_UNKNOWN };
+
+pinpool_status pp_gpu_create_event(gpu_context context, gpu_event *event);
+void pp_gpu_destroy_event(gpu_event event);
+pinpool_status pp_gpu_record_event(gpu_event event, gpu_stream stream);
+enum gpu_event_state pp_gpu_query_event(gpu_event event);
+
+#endif

@@ -1,0 +1,14 @@
+/* How large a new chunk should be, before the budget and the driver have their say. */
+#ifndef PINPOOL_POOL_CHUNK_POLICY_H
+#define PINPOOL_POOL_CHUNK_POLICY_H
+
+#include "base/util.h"
+
+#define MAX_SHARED_CHUNK (64 * MIB)
+/* More idle memory than this is unpinned before the pool grows. */
+#define MAX_IDLE_BEFORE_GROWTH (64 * MIB)
+
+/* released is the largest chunk unpinned to make way for this request, or 0. */
+size_t pp_chunk_size_for(size_t request, size_t pinned, size_t released);
+
+#endif

@@ -1,0 +1,89 @@
+/* The calls that describe a block or a pool. */
+#include "pool/pool.h"
+
+#include "arena/address_map.h"
+
+#include <string.h>
+
+static pinpool_status check_struct(const void *to, size_t size, const char *call)
+{
+    if (LIKELY(to && size > 0 && size % sizeof(uint64_t) == 0))
+        return PINPOOL_OK;
+    return FAIL(PINPOOL_ERR_INVALID, "%s: pass the struct's address and its sizeof, not %p and %zu",
+                call, to, size);
+}
+
+/* The caller's header may be older than the library, or newer. */
+static void copy_struct(void *to, size_t to_size, const void *from, size_t from_size)
+{
+    if (LIKELY(to_size == from_size)) {
+        memcpy(to, from, from_size);
+    } else {
+        memset(to, 0, to_size);
+        memcpy(to, from, min_size(to_size, from_size));
+    }
+}
+
+pinpool_status pinpool_lookup(const void *ptr, pinpool_block *block, size_t block_size)
+{
+    struct sighting seen;
+    pinpool_status status = check_struct(block, block_size, __func__);
+    if (status != PINPOOL_OK)
+        return status;
+    if (!map_find_live(ptr, &seen))
+        return pp_error_unknown_pointer(__func__, ptr);
+    pinpool_block found = {seen.base, seen.size, block_device_base(seen.block), seen.block->pool};
+    if (!block_still_live(seen.state, seen.block->state))
+        return pp_error_unknown_pointer(__func__, ptr);
+    status = pool_check(found.pool, __func__);
+    if (status == PINPOOL_OK)
+        copy_struct(block, block_size, &found, sizeof found);
+    return status;
+}
+
+static pinpool_stats read_stats(pinpool_pool *pool)
+{
+    const struct supply *supply = &pool->supply;
+    uint64_t counts[COUNTERS];
+    size_t cache_bytes = pp_caches_sum(&pool->caches, counts);
+    struct heap_usage arenas = pp_arenas_usage(&pool->arenas);
+    struct tracker_usage tracker = pp_tracker_usage(&pool->tracker);
+    pinpool_stats stats = {
+        .live_bytes = counts[COUNT_LIVE_BYTES],
+        .pending_bytes = counts[COUNT_PENDING_BYTES],
+        .held_bytes = counts[COUNT_HELD_BYTES],
+        .cached_bytes = arenas.free_bytes,
+        .largest_free_bytes = arenas.largest_free,
+        .pinned_bytes = supply->pinned_bytes,
+        .peak_pinned_bytes = supply->peak_bytes,
+        .total_pinned_bytes = supply->total_bytes,
+        .pin_calls = supply->pin_calls,
+        .unpin_calls = supply->unpin_calls,
+        .max_pinned_bytes = supply->budget,
+        .reserved_bytes = supply->reserved_bytes,
+        .metadata_bytes =
+            sizeof *pool + cache_bytes + arenas.metadata_bytes + tracker.metadata_bytes,
+        .live_blocks = counts[COUNT_ALLOCS] - min_size(counts[COUNT_FREES], counts[COUNT_ALLOCS]),
+        .total_blocks = counts[COUNT_ALLOCS],
+        .streams = tracker.streams,
+        .events = tracker.events,
+        .event_queries = tracker.queries,
+    };
+    stats.waiters = pp_waiters_usage(&pool->waiters, &stats.total_waits);
+    return stats;
+}
+
+pinpool_status pinpool_get_stats(pinpool_pool *pool, pinpool_stats *stats, size_t stats_size)
+{
+    pinpool_status status = pool_check(pool, __func__);
+    if (status == PINPOOL_OK)
+        status = check_struct(stats, stats_size, __func__);
+    if (status != PINPOOL_OK)
+        return status;
+    /* Finished uses would count as pending, and cached blocks would hide the free runs. */
+    pp_tracker_poll(&pool->tracker);
+    pp_pool_gather(pool);
+    pinpool_stats now = read_stats(pool);
+    copy_struct(stats, stats_size, &now, sizeof now);
+    return PINPOOL_OK;
+}

@@ -1,0 +1,258 @@
+/*
+ * Allocation's slow path. It tries, in order: the thread's arena and the heap; uses that have
+ * completed; other threads' caches and arenas; growth within the budget; waiting.
+ */
+#include "pool/pool.h"
+
+#include "arena/forecast.h"
+#include "base/clock.h"
+
+enum { REFILL_BLOCKS = 8 };
+
+/* A forecast can walk the whole heap, so a waiter repeats it only this often. */
+#define FORECAST_PERIOD (20 * MILLISECOND)
+
+struct request {
+    pinpool_pool *pool;
+    struct thread_cache *cache;
+    struct shape shape;
+    int64_t timeout_ms;
+    int64_t deadline;
+    uint64_t cancellations;
+    bool uses_in_flight; /* at its last poll */
+    void *ptr;           /* the result */
+};
+
+static bool is_settled(const struct request *request, pinpool_status status)
+{
+    return status != PINPOOL_OK || request->ptr;
+}
+
+static bool is_patient(const struct request *request)
+{
+    return request->timeout_ms != PINPOOL_WAIT_DEFAULT;
+}
+
+static unsigned refill_count(const struct request *request)
+{
+    return request->cache && request->pool->waiters.count == 0 ? REFILL_BLOCKS : 1;
+}
+
+/* Hands out the first block, if there is one, and stocks the cache with the rest. */
+static void accept(struct request *request, struct block *blocks)
+{
+    if (!blocks)
+        return;
+    struct block *rest = blocks->next;
+    request->ptr = pool_hand_out(request->pool, request->cache, blocks, request->shape.size);
+    while (rest) {
+        struct block *block = rest;
+        rest = block->next;
+        if (!cache_push(request->cache, block))
+            pp_arenas_give(&request->pool->arenas, block);
+    }
+}
+
+static pinpool_status take_pages(struct request *request)
+{
+    struct block *block;
+    pinpool_status status = pp_arenas_take_pages(&request->pool->arenas, &request->shape, &block);
+    accept(request, block);
+    return status;
+}
+
+static pinpool_status take_nearby(struct request *request)
+{
+    if (request->shape.size_class == LARGE_CLASS)
+        return take_pages(request);
+    struct block *blocks;
+    pinpool_status status = pp_arenas_take_small(
+        &request->pool->arenas, request->cache ? request->cache->home_arena : 0,
+        request->shape.size_class, refill_count(request), &blocks);
+    accept(request, blocks);
+    return status;
+}
+
+/* A small request ends with pages of its own: a hole, or the budget, may be too small for a slab.
+ */
+static pinpool_status take_anywhere(struct request *request)
+{
+    pinpool_status status = take_nearby(request);
+    if (is_settled(request, status) || request->shape.size_class == LARGE_CLASS)
+        return status;
+    accept(request, pp_arenas_borrow_small(&request->pool->arenas, request->shape.size_class,
+                                           refill_count(request)));
+    return request->ptr ? PINPOOL_OK : take_pages(request);
+}
+
+/* The poll puts what it retires into this thread's cache first. */
+static pinpool_status take_completed(struct request *request)
+{
+    request->uses_in_flight = pp_tracker_poll(&request->pool->tracker);
+    struct block *block = NULL;
+    if (request->cache && request->shape.alignment == PAGE_BYTES)
+        block = cache_pop(request->cache, request->shape.size_class, request->shape.size);
+    if (!block)
+        return take_nearby(request);
+    block->next = NULL;
+    accept(request, block);
+    return PINPOOL_OK;
+}
+
+static pinpool_status grow_once(struct request *request, struct growth *growth)
+{
+    struct supply *supply = &request->pool->supply;
+    lock_acquire(&supply->growth_lock);
+    /* The thread that held the lock may have pinned enough for both. */
+    pinpool_status status = take_anywhere(request);
+    if (!is_settled(request, status))
+        status = pp_supply_grow(supply, &request->shape, growth);
+    if (growth->pinned)
+        status = take_anywhere(request);
+    lock_release(&supply->growth_lock);
+    return status;
+}
+
+/* OK with no result means that the pool is at its budget. */
+static pinpool_status take_or_grow(struct request *request)
+{
+    struct growth growth = {
+        .may_wait_for_gpu = request->timeout_ms != 0,
+        .uses_in_flight = request->uses_in_flight,
+    };
+    list_init(&growth.surplus);
+    for (;;) {
+        growth.pinned = false;
+        pp_pool_gather(request->pool);
+        pinpool_status status = take_anywhere(request);
+        if (!is_settled(request, status))
+            status = grow_once(request, &growth);
+        if (is_settled(request, status) || (!growth.pinned && list_is_empty(&growth.surplus)))
+            return status;
+        status = pp_supply_unpin(&request->pool->supply, &growth.surplus);
+        if (status != PINPOOL_OK)
+            return status;
+    }
+}
+
+static pinpool_status attempt(struct request *request)
+{
+    pinpool_status status = take_completed(request);
+    return is_settled(request, status) ? status : take_or_grow(request);
+}
+
+static pinpool_status refuse(const struct request *request, pinpool_status status)
+{
+    pinpool_pool *pool = request->pool;
+    uint64_t counts[COUNTERS];
+    pp_caches_sum(&pool->caches, counts);
+    return FAIL(status,
+                "%s %s under max_pinned=%s: %s live, %s pending, %s held, %s pinned, and the "
+                "largest free run is %s; free blocks sooner, raise max_pinned, or wait longer "
+                "with pinpool_alloc_ex",
+                status == PINPOOL_ERR_TIMEOUT ? "timed out waiting for" : "no room for",
+                BYTES(request->shape.size), BYTES(pool->supply.budget),
+                BYTES(counts[COUNT_LIVE_BYTES]), BYTES(counts[COUNT_PENDING_BYTES]),
+                BYTES(counts[COUNT_HELD_BYTES]), BYTES(pool->supply.pinned_bytes),
+                BYTES(pp_heap_usage(&pool->arenas.heap).largest_free));
+}
+
+static pinpool_status check_waiting_can_help(const struct request *request)
+{
+    uint64_t staying = is_patient(request) ? BLOCK_HELD : BLOCK_HELD | BLOCK_LIVE;
+    if (pp_forecast_room(&request->pool->arenas.heap, &request->shape, staying,
+                         request->pool->supply.budget))
+        return PINPOOL_OK;
+    return refuse(request, PINPOOL_ERR_BUDGET);
+}
+
+static pinpool_status take_turn(struct request *request, enum turn turn)
+{
+    switch (turn) {
+    case TURN_FIRST:
+        return attempt(request);
+    case TURN_LEFTOVERS: /* No poll: the first in line has the first claim on what completes. */
+        return take_or_grow(request);
+    case TURN_CANCELLED:
+        return FAIL(PINPOOL_ERR_CANCELLED, "the wait for %s was ended by pinpool_cancel_waits",
+                    BYTES(request->shape.size));
+    default:
+        return PINPOOL_OK;
+    }
+}
+
+/* Nothing announces that an event has completed, so the first in line polls for everyone. */
+static pinpool_status wait_in_line(struct request *request, struct waiter *waiter)
+{
+    struct waiters *waiters = &request->pool->waiters;
+    struct backoff backoff = {0};
+    int64_t next_forecast = pp_clock_now() + FORECAST_PERIOD;
+    for (;;) {
+        enum turn turn = pp_waiter_begin_turn(waiters, waiter);
+        pinpool_status status = take_turn(request, turn);
+        int64_t now = pp_clock_now();
+        if (!is_settled(request, status) && now >= next_forecast) {
+            status = check_waiting_can_help(request);
+            next_forecast = pp_clock_now() + FORECAST_PERIOD;
+        }
+        if (is_settled(request, status))
+            return status;
+        if (now >= request->deadline)
+            return refuse(request, PINPOOL_ERR_TIMEOUT);
+        int64_t until = earlier(next_forecast, request->deadline);
+        if (turn == TURN_FIRST && request->uses_in_flight)
+            until = earlier(until, pp_backoff_next(&backoff));
+        pp_waiter_rest(waiters, waiter, turn, until);
+    }
+}
+
+static pinpool_status wait_for_room(struct request *request)
+{
+    pinpool_status status = check_waiting_can_help(request);
+    if (status != PINPOOL_OK)
+        return status;
+    if (request->timeout_ms == 0)
+        return refuse(request, PINPOOL_ERR_TIMEOUT);
+    struct waiter waiter = {.patient = is_patient(request),
+                            .cancellations = request->cancellations};
+    pp_waiter_join(&request->pool->waiters, &waiter);
+    status = wait_in_line(request, &waiter);
+    pp_waiter_leave(&request->pool->waiters, &waiter);
+    return status;
+}
+
+/* A thread cancelled in here would leave a lock held, or its stack in the waiters' line. */
+static pinpool_status search(struct request *request)
+{
+    int cancel_state;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    request->deadline = pp_clock_deadline(request->timeout_ms);
+    request->cancellations = request->pool->waiters.cancellations;
+    pinpool_status status = request->pool->waiters.count == 0 ? attempt(request) : PINPOOL_OK;
+    if (!is_settled(request, status))
+        status = wait_for_room(request);
+    pthread_setcancelstate(cancel_state, NULL);
+    return status;
+}
+
+pinpool_status pp_pool_miss(pinpool_pool *pool, size_t size, size_t alignment, int64_t timeout_ms,
+                            void **ptr)
+{
+    pinpool_status status = pp_supply_check_size(&pool->supply, size);
+    if (status != PINPOOL_OK)
+        return status;
+    struct thread_cache *cache = caches_mine(&pool->caches);
+    struct request request = {
+        .pool = pool,
+        .cache = cache ? cache : pp_caches_add_mine(&pool->caches),
+        .shape = shape_of(size, alignment),
+        .timeout_ms = timeout_ms,
+        .uses_in_flight = true,
+    };
+    if (pool->waiters.count == 0)
+        status = take_nearby(&request);
+    if (!is_settled(&request, status))
+        status = search(&request);
+    *ptr = request.ptr;
+    return status;
+}

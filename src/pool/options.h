@@ -1,0 +1,26 @@
+/* The option string, and the settings that it stands for. */
+#ifndef PINPOOL_POOL_OPTIONS_H
+#define PINPOOL_POOL_OPTIONS_H
+
+#include "base/host.h"
+#include "source/source.h"
+
+enum { MAX_OPTIONS_LENGTH = 4096, MAX_ARENAS = 256 };
+
+struct settings {
+    size_t max_pinned;
+    size_t reserve;
+    enum source_kind source;
+    int device;
+    unsigned arenas;
+    bool shrink_before_growth;
+};
+
+struct settings pp_settings_default(const struct host_facts *host);
+/* Lays options, which may be NULL, over *settings. origin names the string in a message. */
+pinpool_status pp_settings_apply(struct settings *settings, const char *options, const char *origin,
+                                 const struct host_facts *host);
+/* The first key on which the two differ, or NULL. */
+const char *pp_settings_difference(const struct settings *a, const struct settings *b);
+
+#endif

@@ -1,0 +1,75 @@
+/* The pool: the one layer that decides. A block goes round cached, live, pending, cached. */
+#ifndef PINPOOL_POOL_POOL_H
+#define PINPOOL_POOL_POOL_H
+
+#include "arena/thread_cache.h"
+#include "base/error.h"
+#include "pool/supply.h"
+#include "pool/waiters.h"
+#include "stream/tracker.h"
+
+struct pinpool_pool {
+    unsigned process; /* pp_process when the pool was made */
+    atomic_bool any_held_by_failure;
+    atomic_bool any_held_by_graph;
+    struct cache_set caches;
+    struct waiters waiters;
+    struct arena_set arenas;
+    struct tracker tracker;
+    struct supply supply;
+    struct settings settings;
+};
+
+/* Counts the forks between the first process and this one. Written only in a new child. */
+extern unsigned pp_process __attribute__((visibility("hidden")));
+
+static inline bool pool_is_inherited(const pinpool_pool *pool)
+{
+    return pool->process != pp_process;
+}
+
+static inline pinpool_status pool_check(const pinpool_pool *pool, const char *call)
+{
+    if (UNLIKELY(!pool))
+        return FAIL(PINPOOL_ERR_INVALID, "%s: the pool is NULL", call);
+    if (UNLIKELY(pool_is_inherited(pool)))
+        return FAIL(PINPOOL_ERR_FORKED,
+                    "%s: this pool was made before a fork, and only the parent can use it", call);
+    return PINPOOL_OK;
+}
+
+pinpool_status pp_pool_create(const struct settings *settings, pinpool_pool **pool);
+pinpool_status pp_pool_check_destroyable(pinpool_pool *pool);
+/* Follows a successful check. The pool is gone whatever the status. */
+pinpool_status pp_pool_destroy(pinpool_pool *pool);
+
+/* Brings every free block back to the heap, where it can coalesce. */
+void pp_pool_gather(pinpool_pool *pool);
+
+/* Ends one use of a block, and recycles the block if that was all that kept it. hold may be 0. */
+void pp_pool_end_use(pinpool_pool *pool, struct block *block, uint64_t hold);
+
+/* Finds room for a request that the thread's cache could not serve, and makes the block live. */
+pinpool_status pp_pool_miss(pinpool_pool *pool, size_t size, size_t alignment, int64_t timeout_ms,
+                            void **ptr);
+
+static ALWAYS_INLINE void *pool_hand_out(pinpool_pool *pool, struct thread_cache *cache,
+                                         struct block *block, size_t size)
+{
+    block_make_live(block, size);
+    caches_count(&pool->caches, cache, COUNT_LIVE_BYTES, size);
+    caches_count(&pool->caches, cache, COUNT_ALLOCS, 1);
+    return block_base(block);
+}
+
+static inline pinpool_status check_timeout(int64_t timeout_ms, const char *call)
+{
+    if (LIKELY(timeout_ms >= PINPOOL_WAIT_DEFAULT))
+        return PINPOOL_OK;
+    return FAIL(PINPOOL_ERR_INVALID,
+                "%s: timeout_ms is %lld; it accepts 0 or more, PINPOOL_WAIT_FOREVER or "
+                "PINPOOL_WAIT_DEFAULT",
+                call, (long long)timeout_ms);
+}
+
+#endif

@@ -1,0 +1,139 @@
+/* The process's pools: creating and destroying them, the default one, fork, and shutdown. */
+#include "pool/pool.h"
+
+#include "arena/address_map.h"
+
+#include <stdlib.h>
+
+#define TEXT_OF(value) #value
+#define VERSION_TEXT(major, minor, patch) TEXT_OF(major) "." TEXT_OF(minor) "." TEXT_OF(patch)
+
+/* Guards making the default pool, so that it is made once. */
+static struct lock default_lock = LOCK_INITIALIZER(RANK_LIFECYCLE);
+static _Atomic(pinpool_pool *) default_pool;
+static _Atomic size_t pool_count;
+
+/* The child never touches an inherited pool's locks, so none has to be taken before the fork. */
+static void enter_child(void)
+{
+    pp_process++;
+    pp_lock_init(&default_lock, RANK_LIFECYCLE);
+    pp_caches_forget_all();
+}
+
+static void watch_forks(void)
+{
+    (void)pthread_atfork(NULL, NULL, enter_child);
+}
+
+static pinpool_status begin_call(const char *call, pinpool_pool **pool)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (!pool)
+        return FAIL(PINPOOL_ERR_INVALID, "%s: the place for the pool is NULL", call);
+    *pool = NULL;
+    pthread_once(&once, watch_forks);
+    return PINPOOL_OK;
+}
+
+static pinpool_status read_settings(const char *options, const char *environment,
+                                    struct settings *settings)
+{
+    struct host_facts host = pp_host_facts("");
+    *settings = pp_settings_default(&host);
+    pinpool_status status = pp_settings_apply(settings, options, "options", &host);
+    if (status != PINPOOL_OK)
+        return status;
+    return pp_settings_apply(settings, environment, "PINPOOL_CONF", &host);
+}
+
+static pinpool_status create(const char *options, const char *environment, pinpool_pool **pool)
+{
+    struct settings settings;
+    pinpool_status status = read_settings(options, environment, &settings);
+    if (status == PINPOOL_OK)
+        status = pp_pool_create(&settings, pool);
+    if (status == PINPOOL_OK)
+        pool_count++;
+    return status;
+}
+
+pinpool_status pinpool_create(const char *options, pinpool_pool **pool)
+{
+    pinpool_status status = begin_call(__func__, pool);
+    return status == PINPOOL_OK ? create(options, NULL, pool) : status;
+}
+
+static pinpool_status check_same_settings(const pinpool_pool *pool, const char *options)
+{
+    pinpool_status status = pool_check(pool, "pinpool_default");
+    if (status != PINPOOL_OK || !options)
+        return status;
+    struct settings settings;
+    status = read_settings(options, getenv("PINPOOL_CONF"), &settings);
+    if (status != PINPOOL_OK)
+        return status;
+    const char *key = pp_settings_difference(&settings, &pool->settings);
+    if (!key)
+        return PINPOOL_OK;
+    return FAIL(PINPOOL_ERR_BUSY,
+                "the default pool exists already, with another %s; pass NULL to take it as it "
+                "is, or make a pool of your own with pinpool_create",
+                key);
+}
+
+pinpool_status pinpool_default(const char *options, pinpool_pool **pool)
+{
+    pinpool_status status = begin_call(__func__, pool);
+    if (status != PINPOOL_OK)
+        return status;
+    pinpool_pool *existing = default_pool;
+    if (!existing) {
+        lock_acquire(&default_lock);
+        existing = default_pool;
+        if (!existing) {
+            status = create(options, getenv("PINPOOL_CONF"), pool);
+            default_pool = *pool;
+        }
+        lock_release(&default_lock);
+    }
+    if (existing)
+        status = check_same_settings(existing, options);
+    if (existing && status == PINPOOL_OK)
+        *pool = existing;
+    return status;
+}
+
+pinpool_status pinpool_destroy(pinpool_pool *pool)
+{
+    if (!pool)
+        return PINPOOL_OK;
+    pinpool_status status = pool_check(pool, __func__);
+    if (status == PINPOOL_OK)
+        status = pp_pool_check_destroyable(pool);
+    if (status != PINPOOL_OK)
+        return status;
+    pinpool_pool *expected = pool;
+    atomic_compare_exchange_strong(&default_pool, &expected, NULL);
+    status = pp_pool_destroy(pool);
+    pool_count--;
+    return status;
+}
+
+pinpool_status pinpool_shutdown(void)
+{
+    pinpool_pool *pool = default_pool;
+    size_t others = pool_count - (pool != NULL);
+    if (others > 0)
+        return FAIL(PINPOOL_ERR_BUSY,
+                    "%zu pools from pinpool_create still exist; destroy them first", others);
+    pinpool_status status = pinpool_destroy(pool);
+    if (pool_count == 0)
+        pp_map_release();
+    return status;
+}
+
+const char *pinpool_version(void)
+{
+    return VERSION_TEXT(PINPOOL_VERSION_MAJOR, PINPOOL_VERSION_MINOR, PINPOOL_VERSION_PATCH);
+}

@@ -1,0 +1,151 @@
+/* A block's way back: its recorded uses, the free, and recycling once both are over. */
+#include "pool/pool.h"
+
+#include "arena/address_map.h"
+
+static void notify_waiters(pinpool_pool *pool)
+{
+    if (UNLIKELY(pool->waiters.count > 0))
+        pp_waiters_notify(&pool->waiters);
+}
+
+static NOINLINE void recycle_slowly(pinpool_pool *pool, struct thread_cache *cache,
+                                    struct block *block)
+{
+    if (cache && pool->waiters.count == 0)
+        pp_cache_overflow(&pool->caches, cache, block);
+    else
+        pp_arenas_give(&pool->arenas, block);
+    notify_waiters(pool);
+}
+
+/* A block cached just as a waiter arrives is not lost: every attempt drains the caches. */
+static ALWAYS_INLINE void recycle(pinpool_pool *pool, struct thread_cache *cache,
+                                  struct block *block)
+{
+    if (UNLIKELY(!cache || LOAD_RELAXED(&pool->waiters.count) > 0 || !cache_push(cache, block)))
+        recycle_slowly(pool, cache, block);
+}
+
+void pp_pool_end_use(pinpool_pool *pool, struct block *block, uint64_t hold)
+{
+    if (UNLIKELY(hold))
+        *(hold == BLOCK_HELD_BY_GRAPH ? &pool->any_held_by_graph : &pool->any_held_by_failure) =
+            true;
+    size_t size = block_size(block);
+    uint64_t before = block_end_use(block, hold);
+    bool was_pending = !(before & (BLOCK_LIVE | BLOCK_HELD));
+    if (!was_pending || (!hold && (before & BLOCK_USES) > 1))
+        return;
+    struct thread_cache *cache = caches_mine(&pool->caches);
+    caches_count(&pool->caches, cache, COUNT_PENDING_BYTES, -size);
+    if (hold)
+        caches_count(&pool->caches, cache, COUNT_HELD_BYTES, size);
+    else
+        recycle(pool, cache, block);
+}
+
+static NOINLINE void withhold(pinpool_pool *pool, struct thread_cache *cache, uint64_t state,
+                              size_t size)
+{
+    caches_count(&pool->caches, cache, state & BLOCK_HELD ? COUNT_HELD_BYTES : COUNT_PENDING_BYTES,
+                 size);
+    notify_waiters(pool);
+}
+
+static ALWAYS_INLINE pinpool_status free_block(struct sighting seen, const char *call)
+{
+    pinpool_pool *pool = seen.block->pool;
+    struct thread_cache *cache = caches_mine(&pool->caches);
+    if (UNLIKELY(!block_change_if_live(seen.block, &seen.state, -BLOCK_LIVE)))
+        return pp_error_unknown_pointer(call, seen.base);
+    if (LIKELY(!(seen.state & (BLOCK_USES | BLOCK_HELD))))
+        recycle(pool, cache, seen.block);
+    else
+        withhold(pool, cache, seen.state, seen.size);
+    caches_count(&pool->caches, cache, COUNT_LIVE_BYTES, -seen.size);
+    /* Last: from here on another thread may destroy the pool. */
+    caches_count(&pool->caches, cache, COUNT_FREES, 1);
+    return PINPOOL_OK;
+}
+
+static NOINLINE pinpool_status refuse_free(const void *ptr, const char *call)
+{
+    struct sighting seen;
+    if (!ptr)
+        return PINPOOL_OK;
+    if (!map_find_live(ptr, &seen))
+        return pp_error_unknown_pointer(call, ptr);
+    return FAIL(PINPOOL_ERR_UNKNOWN_POINTER, "%s: %p is inside the block at %p; free that address",
+                call, ptr, (void *)seen.base);
+}
+
+pinpool_status pinpool_free(void *ptr)
+{
+    struct sighting seen;
+    if (UNLIKELY(!map_find_live(ptr, &seen) || seen.base != ptr))
+        return refuse_free(ptr, __func__);
+    return UNLIKELY(pool_is_inherited(seen.block->pool)) ? PINPOOL_OK : free_block(seen, __func__);
+}
+
+/* The use is counted before it is recorded, so a free that races with this cannot recycle. */
+static pinpool_status record_use(struct sighting seen, gpu_stream stream, const char *call)
+{
+    pinpool_pool *pool = seen.block->pool;
+    pinpool_status status = pool_check(pool, call);
+    if (UNLIKELY(status != PINPOOL_OK))
+        return status;
+    if (UNLIKELY(!block_change_if_live(seen.block, &seen.state, 1)))
+        return pp_error_unknown_pointer(call, seen.base);
+    enum record_outcome outcome;
+    status = pp_tracker_record(&pool->tracker, seen.block, stream, &outcome);
+    if (outcome == RECORD_NEEDLESS)
+        pp_pool_end_use(pool, seen.block, 0);
+    else if (outcome != RECORD_ADDED)
+        pp_pool_end_use(pool, seen.block,
+                        outcome == RECORD_CAPTURED ? BLOCK_HELD_BY_GRAPH : BLOCK_HELD_BY_FAILURE);
+    return status;
+}
+
+static pinpool_status record(const void *ptr, gpu_stream stream)
+{
+    static const char call[] = "pinpool_record";
+    struct sighting seen;
+    if (UNLIKELY(!map_find_live(ptr, &seen)))
+        return ptr ? pp_error_unknown_pointer(call, ptr) : PINPOOL_OK;
+    return record_use(seen, stream, call);
+}
+
+static pinpool_status record_and_free(void *ptr, gpu_stream stream)
+{
+    static const char call[] = "pinpool_free_async";
+    struct sighting seen;
+    if (UNLIKELY(!map_find_live(ptr, &seen) || seen.base != ptr))
+        return refuse_free(ptr, call);
+    pinpool_status recorded = record_use(seen, stream, call);
+    if (UNLIKELY(recorded == PINPOOL_ERR_FORKED || recorded == PINPOOL_ERR_UNKNOWN_POINTER))
+        return recorded;
+    seen.state++; /* only a guess at the word, which saves a failed exchange */
+    pinpool_status freed = free_block(seen, call);
+    return recorded != PINPOOL_OK ? recorded : freed;
+}
+
+pinpool_status pinpool_record(const void *ptr, struct CUstream_st *stream)
+{
+    return record(ptr, stream);
+}
+
+pinpool_status pinpool_record_per_thread(const void *ptr, struct CUstream_st *stream)
+{
+    return record(ptr, pp_gpu_per_thread_stream(stream));
+}
+
+pinpool_status pinpool_free_async(void *ptr, struct CUstream_st *stream)
+{
+    return record_and_free(ptr, stream);
+}
+
+pinpool_status pinpool_free_async_per_thread(void *ptr, struct CUstream_st *stream)
+{
+    return record_and_free(ptr, pp_gpu_per_thread_stream(stream));
+}

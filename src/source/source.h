@@ -1,0 +1,42 @@
+/* Where a pool's bytes come from. */
+#ifndef PINPOOL_SOURCE_SOURCE_H
+#define PINPOOL_SOURCE_SOURCE_H
+
+#include "gpu/gpu.h"
+
+enum source_kind { SOURCE_HOSTALLOC, SOURCE_REGISTER, SOURCE_VMM, SOURCE_AUTO, SOURCE_PAGEABLE };
+
+/* The aligned bytes that were asked for, inside what the system gave. */
+struct mapping {
+    char *base;
+    char *device_base; /* NULL if kernels cannot address it */
+    void *raw;
+    size_t raw_size;
+};
+
+struct source;
+
+struct source_ops {
+    bool unpin_waits_for_gpu;
+    /* The caller runs one pin at a time. NO_MEMORY means that a smaller size might succeed. */
+    pinpool_status (*pin)(struct source *source, size_t size, size_t alignment,
+                          struct mapping *mapping);
+    pinpool_status (*unpin)(struct source *source, const struct mapping *mapping);
+};
+
+struct source {
+    const struct source_ops *ops;
+    int wanted_device;
+    struct gpu_device device; /* opened by the first pin */
+};
+
+extern const struct source_ops pp_hostalloc_ops;
+extern const struct source_ops pp_pageable_ops;
+
+/* NULL past the last kind. */
+const char *pp_source_name(enum source_kind kind);
+/* Touches CUDA only to check a device that is named. */
+pinpool_status pp_source_open(struct source *source, enum source_kind kind, int device);
+void pp_source_close(struct source *source);
+
+#endif

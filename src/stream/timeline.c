@@ -1,0 +1,201 @@
+#include "stream/timeline.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    BACKLOG = 64,         /* uses in flight at which a record polls */
+    BACKLOG_BATCH = 48,   /* not all of them: the newest events are seldom complete */
+    RECORDS_PER_POLL = 16 /* at least */
+};
+
+struct timeline *pp_timeline_create(void)
+{
+    struct timeline *timeline = aligned_alloc(CACHE_LINE, sizeof *timeline);
+    if (!timeline)
+        return NULL;
+    memset(timeline, 0, sizeof *timeline);
+    pp_lock_init(&timeline->record_lock, RANK_RECORD);
+    pp_lock_init(&timeline->uses_lock, RANK_USES);
+    atomic_init(&timeline->stream_id, NO_STREAM);
+    list_init(&timeline->spare);
+    list_init(&timeline->in_flight);
+    list_init(&timeline->retired);
+    pp_hash_init(&timeline->by_owner);
+    return timeline;
+}
+
+void pp_timeline_destroy(struct timeline *timeline)
+{
+    pp_hash_clear(&timeline->by_owner);
+    pp_lock_destroy(&timeline->uses_lock);
+    pp_lock_destroy(&timeline->record_lock);
+    free(timeline);
+}
+
+/* Needs the uses lock. Gives the owner, if the use still had one. */
+static void *disown(struct timeline *timeline, struct use *use)
+{
+    void *owner = use->owner;
+    if (owner)
+        pp_hash_remove(&timeline->by_owner, &use->by_owner);
+    use->owner = NULL;
+    return owner;
+}
+
+/* Needs the uses lock. */
+static void unlink_use(struct timeline *timeline, struct use *use)
+{
+    list_remove(&use->link);
+    list_push_front(&timeline->retired, &use->link);
+    timeline->length--;
+}
+
+/* Needs the uses lock. */
+static void end_use(struct timeline *timeline, struct use *use, bool completed,
+                    const struct retirer *retirer)
+{
+    void *owner = disown(timeline, use);
+    unlink_use(timeline, use);
+    if (owner)
+        retirer->end_use(retirer->context, owner, completed);
+}
+
+static pinpool_status get_use(struct timeline *timeline, struct event_pools *pools,
+                              struct use **use)
+{
+    if (list_is_empty(&timeline->spare)) {
+        lock_acquire(&timeline->uses_lock);
+        list_move_all(&timeline->spare, &timeline->retired);
+        lock_release(&timeline->uses_lock);
+    }
+    struct list *node = list_pop_front(&timeline->spare);
+    if (!node)
+        return pp_event_pool_get(pools, timeline->events, use);
+    *use = use_at(node);
+    return PINPOOL_OK;
+}
+
+static struct appended append(struct timeline *timeline, struct use *use, void *owner)
+{
+    use->owner = owner;
+    use->by_owner.key = (uintptr_t)owner;
+    lock_acquire(&timeline->uses_lock);
+    struct hash_node *earlier = pp_hash_find(&timeline->by_owner, use->by_owner.key);
+    if (earlier) {
+        struct use *replaced = CONTAINER_OF(earlier, struct use, by_owner);
+        disown(timeline, replaced);
+        if (replaced != timeline->queried)
+            unlink_use(timeline, replaced);
+    }
+    pp_hash_insert(&timeline->by_owner, &use->by_owner);
+    list_push_back(&timeline->in_flight, &use->link);
+    struct appended appended = {.replaced = earlier != NULL};
+    if (++timeline->length >= BACKLOG && ++timeline->records_since_poll >= RECORDS_PER_POLL) {
+        timeline->records_since_poll = 0;
+        appended.poll_due = true;
+    }
+    lock_release(&timeline->uses_lock);
+    return appended;
+}
+
+pinpool_status pp_timeline_record(struct timeline *timeline, struct event_pools *pools,
+                                  gpu_stream stream, void *owner, struct appended *appended)
+{
+    struct use *use;
+    pinpool_status status = get_use(timeline, pools, &use);
+    if (status != PINPOOL_OK)
+        return status;
+    status = pp_gpu_record_event(use->event, stream);
+    if (status == PINPOOL_OK)
+        *appended = append(timeline, use, owner);
+    else
+        list_push_back(&timeline->spare, &use->link);
+    return status;
+}
+
+bool pp_timeline_vacate(struct timeline *timeline, struct event_pools *pools)
+{
+    lock_acquire(&timeline->uses_lock);
+    bool vacant = timeline->length == 0;
+    if (vacant) {
+        list_move_all(&timeline->spare, &timeline->retired);
+        pp_hash_clear(&timeline->by_owner);
+    }
+    lock_release(&timeline->uses_lock);
+    if (vacant)
+        pp_event_pool_put(pools, timeline->events, &timeline->spare);
+    return vacant;
+}
+
+/* Needs the uses lock. position counts from 1. */
+static struct use *use_at_position(struct timeline *timeline, size_t position)
+{
+    if (position == timeline->length)
+        return use_at(timeline->in_flight.prev);
+    struct list *node = timeline->in_flight.next;
+    while (--position)
+        node = node->next;
+    return use_at(node);
+}
+
+/* Needs the uses lock, and drops it while it asks the driver about one use. */
+static enum gpu_event_state probe(struct timeline *timeline, size_t position,
+                                  const struct retirer *retirer)
+{
+    struct use *use = use_at_position(timeline, position);
+    timeline->queried = use;
+    lock_release(&timeline->uses_lock);
+    enum gpu_event_state state = pp_gpu_query_event(use->event);
+    lock_acquire(&timeline->uses_lock);
+    timeline->queried = NULL;
+    if (state == GPU_EVENT_COMPLETE) {
+        while (timeline->in_flight.next != &use->link)
+            end_use(timeline, use_at(timeline->in_flight.next), true, retirer);
+    }
+    if (state != GPU_EVENT_IN_FLIGHT || !use->owner)
+        end_use(timeline, use, state == GPU_EVENT_COMPLETE, retirer);
+    return state;
+}
+
+/*
+ * The newest use settles an idle stream, and the oldest a stopped one. Between them the stride
+ * doubles until it overshoots and then halves. Uses that arrive meanwhile do not prolong the poll.
+ */
+size_t pp_timeline_poll(struct timeline *timeline, const struct retirer *retirer)
+{
+    size_t queries = 0;
+    lock_acquire(&timeline->uses_lock);
+    size_t unknown = timeline->length; /* so many, from the front, may be complete */
+    size_t stride = unknown;
+    while (unknown > 0 && timeline->length > 0) {
+        size_t position = min_size(stride, min_size(unknown, timeline->length));
+        enum gpu_event_state state = probe(timeline, position, retirer);
+        if (state == GPU_EVENT_COMPLETE) {
+            unknown -= position;
+            stride = position * 2;
+        } else if (state == GPU_EVENT_IN_FLIGHT) {
+            unknown = position - 1;
+            stride = queries == 0 ? 1 : (unknown + 1) / 2;
+        } else {
+            unknown--;
+        }
+        queries++;
+    }
+    lock_release(&timeline->uses_lock);
+    return queries;
+}
+
+size_t pp_timeline_poll_backlog(struct timeline *timeline, const struct retirer *retirer)
+{
+    size_t queries = 0;
+    lock_acquire(&timeline->uses_lock);
+    size_t batches = timeline->length / BACKLOG_BATCH;
+    while (queries < batches && timeline->length >= BACKLOG) {
+        queries++;
+        if (probe(timeline, BACKLOG_BATCH, retirer) != GPU_EVENT_COMPLETE)
+            break;
+    }
+    lock_release(&timeline->uses_lock);
+    return queries;
+}

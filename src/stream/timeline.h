@@ -1,0 +1,65 @@
+/*
+ * The uses in flight on one stream, oldest first.
+ *
+ * A stream completes in order, so one complete event retires every use before it. That holds only
+ * if the list is in the order of the events, which the record lock ensures: it is held from
+ * recording an event until that event has its place. Polls never take that lock, so a record that
+ * is stuck in the driver does not keep older uses from retiring.
+ *
+ * An owner has at most one use here. A new record takes the place of its earlier one, so a block
+ * that is recorded for ever costs one event.
+ */
+#ifndef PINPOOL_STREAM_TIMELINE_H
+#define PINPOOL_STREAM_TIMELINE_H
+
+#include "stream/event_pool.h"
+
+#define NO_STREAM UINT64_MAX
+
+/* Told of each use that ends. It runs under RANK_USES, so it makes no CUDA call. */
+struct retirer {
+    void (*end_use)(void *context, void *owner, bool completed);
+    void *context;
+};
+
+/* Recycled but never freed before its tracker, so a stale pointer can be locked and checked. */
+struct timeline {
+    _Alignas(CACHE_LINE) struct lock record_lock; /* RANK_RECORD: guards the next three */
+    _Atomic uint64_t stream_id;                   /* NO_STREAM while unused */
+    struct event_pool *events;
+    struct list spare;
+
+    struct lock uses_lock; /* RANK_USES: guards the rest of this group */
+    struct list in_flight;
+    struct list retired;
+    struct hash_table by_owner;
+    size_t length;
+    unsigned records_since_poll;
+    struct use *queried; /* a poll is asking about this one, so it must stay as it is */
+
+    struct list link; /* the tracker's */
+    struct hash_node by_stream;
+};
+
+struct appended {
+    bool replaced; /* the owner had a use here already */
+    bool poll_due;
+};
+
+/* NULL if memory ran out. */
+struct timeline *pp_timeline_create(void);
+void pp_timeline_destroy(struct timeline *timeline);
+
+/* These two need the record lock. */
+pinpool_status pp_timeline_record(struct timeline *timeline, struct event_pools *pools,
+                                  gpu_stream stream, void *owner, struct appended *appended);
+/* If nothing is in flight, gives the events back and returns true. */
+bool pp_timeline_vacate(struct timeline *timeline, struct event_pools *pools);
+
+/* One of these two runs at a time. Each gives the number of queries that it made. */
+/* Retires every use that has completed. */
+size_t pp_timeline_poll(struct timeline *timeline, const struct retirer *retirer);
+/* Retires old uses in batches, at one query for each. */
+size_t pp_timeline_poll_backlog(struct timeline *timeline, const struct retirer *retirer);
+
+#endif

@@ -1,0 +1,203 @@
+#include "stream/tracker.h"
+
+#include "base/error.h"
+
+#include <string.h>
+
+enum { MIN_STREAMS_PER_SWEEP = 64 };
+
+static struct timeline *timeline_at(struct list *node)
+{
+    return CONTAINER_OF(node, struct timeline, link);
+}
+
+void pp_tracker_init(struct tracker *tracker, struct retirer retirer)
+{
+    memset(tracker, 0, sizeof *tracker);
+    tracker->retirer = retirer;
+    tracker->sweep_at = MIN_STREAMS_PER_SWEEP;
+    pp_lock_init(&tracker->poll_lock, RANK_POLL);
+    pp_lock_init(&tracker->table_lock, RANK_TIMELINES);
+    pp_hash_init(&tracker->by_stream);
+    list_init(&tracker->active);
+    list_init(&tracker->unused);
+    pp_event_pools_init(&tracker->events);
+}
+
+void pp_tracker_destroy(struct tracker *tracker)
+{
+    ASSERT(list_is_empty(&tracker->active));
+    for (struct list *node; (node = list_pop_front(&tracker->unused));)
+        pp_timeline_destroy(timeline_at(node));
+    pp_event_pools_destroy(&tracker->events);
+    pp_hash_clear(&tracker->by_stream);
+    pp_lock_destroy(&tracker->table_lock);
+    pp_lock_destroy(&tracker->poll_lock);
+}
+
+/* Needs the poll lock. A timeline that is being recorded on is about to be busy again. */
+static void drop_if_vacant(struct tracker *tracker, struct timeline *timeline)
+{
+    if (!lock_try_acquire(&timeline->record_lock))
+        return;
+    if (pp_timeline_vacate(timeline, &tracker->events)) {
+        lock_acquire(&tracker->table_lock);
+        timeline->stream_id = NO_STREAM;
+        pp_hash_remove(&tracker->by_stream, &timeline->by_stream);
+        list_remove(&timeline->link);
+        list_push_front(&tracker->unused, &timeline->link);
+        lock_release(&tracker->table_lock);
+    }
+    lock_release(&timeline->record_lock);
+}
+
+/* Needs the poll lock. Others only add at the front, so the links from first onward hold still. */
+static bool sweep(struct tracker *tracker)
+{
+    lock_acquire(&tracker->table_lock);
+    struct list *node = tracker->active.next;
+    lock_release(&tracker->table_lock);
+    uint64_t queries = 0;
+    while (node != &tracker->active) {
+        struct timeline *timeline = timeline_at(node);
+        node = node->next;
+        queries += pp_timeline_poll(timeline, &tracker->retirer);
+        drop_if_vacant(tracker, timeline);
+    }
+    tracker->queries += queries;
+    lock_acquire(&tracker->table_lock);
+    size_t streams = tracker->by_stream.count;
+    tracker->sweep_at = streams + max_size(streams, MIN_STREAMS_PER_SWEEP);
+    lock_release(&tracker->table_lock);
+    return streams > 0;
+}
+
+/* Needs the table's lock. NULL if memory ran out. */
+static struct timeline *find_or_add(struct tracker *tracker, uint64_t id, struct event_pool *events)
+{
+    struct hash_node *found = pp_hash_find(&tracker->by_stream, id);
+    if (found)
+        return CONTAINER_OF(found, struct timeline, by_stream);
+    struct list *unused = list_pop_front(&tracker->unused);
+    struct timeline *timeline = unused ? timeline_at(unused) : pp_timeline_create();
+    if (!timeline)
+        return NULL;
+    if (!unused)
+        tracker->timelines++;
+    timeline->events = events;
+    timeline->by_stream.key = id;
+    /* Last: a recorder with a stale hint may hold the record lock, and reads events after this. */
+    timeline->stream_id = id;
+    pp_hash_insert(&tracker->by_stream, &timeline->by_stream);
+    list_push_front(&tracker->active, &timeline->link);
+    return timeline;
+}
+
+/* The first check keeps a record from queueing behind another stream's. */
+static bool lock_if_current(struct timeline *timeline, uint64_t id)
+{
+    if (!timeline || timeline->stream_id != id)
+        return false;
+    lock_acquire(&timeline->record_lock);
+    if (LIKELY(timeline->stream_id == id))
+        return true;
+    lock_release(&timeline->record_lock);
+    return false;
+}
+
+/* Gives the stream's timeline with its record lock held. */
+static pinpool_status lock_timeline(struct tracker *tracker, gpu_stream stream, uint64_t id,
+                                    struct timeline **timeline, bool *sweep_due)
+{
+    _Atomic(struct timeline *) *hint = &tracker->hints[id % TRACKER_HINTS];
+    *timeline = *hint;
+    while (UNLIKELY(!lock_if_current(*timeline, id))) {
+        struct event_pool *events;
+        pinpool_status status = pp_event_pool_for(&tracker->events, stream, &events);
+        if (status != PINPOOL_OK)
+            return status;
+        lock_acquire(&tracker->table_lock);
+        *timeline = find_or_add(tracker, id, events);
+        *sweep_due = tracker->by_stream.count >= tracker->sweep_at;
+        lock_release(&tracker->table_lock);
+        if (!*timeline)
+            return FAIL_NO_METADATA();
+        /* Release: a recorder that follows the hint finds the timeline initialized. */
+        atomic_store_explicit(hint, *timeline, memory_order_release);
+    }
+    return PINPOOL_OK;
+}
+
+static pinpool_status record_on_timeline(struct tracker *tracker, void *owner, gpu_stream stream,
+                                         uint64_t id, enum record_outcome *outcome)
+{
+    struct timeline *timeline;
+    bool sweep_due = false;
+    pinpool_status status = lock_timeline(tracker, stream, id, &timeline, &sweep_due);
+    if (status != PINPOOL_OK)
+        return status;
+    struct appended appended;
+    status = pp_timeline_record(timeline, &tracker->events, stream, owner, &appended);
+    lock_release(&timeline->record_lock);
+    if (status != PINPOOL_OK)
+        return status;
+    *outcome = appended.replaced ? RECORD_NEEDLESS : RECORD_ADDED;
+    /* If another thread is polling, a later record will ask again. */
+    if ((sweep_due || appended.poll_due) && lock_try_acquire(&tracker->poll_lock)) {
+        if (sweep_due)
+            sweep(tracker);
+        else
+            tracker->queries += pp_timeline_poll_backlog(timeline, &tracker->retirer);
+        lock_release(&tracker->poll_lock);
+    }
+    return PINPOOL_OK;
+}
+
+pinpool_status pp_tracker_record(struct tracker *tracker, void *owner, gpu_stream stream,
+                                 enum record_outcome *outcome)
+{
+    struct gpu_device loan;
+    pinpool_status status = pp_gpu_load();
+    if (LIKELY(status == PINPOOL_OK))
+        status = pp_gpu_lend_context(stream, &loan);
+    if (UNLIKELY(status == PINPOOL_ERR_NO_DEVICE)) {
+        *outcome = RECORD_NEEDLESS;
+        return PINPOOL_OK;
+    }
+    *outcome = RECORD_FAILED;
+    if (status != PINPOOL_OK)
+        return status;
+    struct gpu_stream_state state;
+    status = pp_gpu_inspect_stream(stream, &state);
+    if (status == PINPOOL_OK && state.capturing)
+        *outcome = RECORD_CAPTURED;
+    else if (status == PINPOOL_OK)
+        status = record_on_timeline(tracker, owner, stream, state.id, outcome);
+    pp_gpu_end_loan(&loan);
+    return status;
+}
+
+bool pp_tracker_poll(struct tracker *tracker)
+{
+    lock_acquire(&tracker->poll_lock);
+    bool in_flight = sweep(tracker);
+    lock_release(&tracker->poll_lock);
+    return in_flight;
+}
+
+void pp_tracker_trim(struct tracker *tracker)
+{
+    pp_event_pools_trim(&tracker->events);
+}
+
+struct tracker_usage pp_tracker_usage(struct tracker *tracker)
+{
+    struct tracker_usage usage = {.events = tracker->events.events, .queries = tracker->queries};
+    lock_acquire(&tracker->table_lock);
+    usage.streams = tracker->by_stream.count;
+    usage.metadata_bytes = tracker->timelines * sizeof(struct timeline);
+    lock_release(&tracker->table_lock);
+    /* Each use has at most two buckets in its timeline's table. */
+    usage.metadata_bytes += usage.events * (sizeof(struct use) + 2 * sizeof(void *));
+    return usage;
+}

@@ -1,0 +1,60 @@
+/*
+ * Which owners are still in use on which streams. An owner is any address: this layer never looks
+ * behind it, and only says when each of its uses has ended.
+ *
+ * There is one timeline for each stream with uses in flight, keyed by the stream's id because
+ * handles are reused. Nothing here runs by itself: uses retire when somebody polls.
+ */
+#ifndef PINPOOL_STREAM_TRACKER_H
+#define PINPOOL_STREAM_TRACKER_H
+
+#include "stream/timeline.h"
+
+enum { TRACKER_HINTS = 256 };
+
+struct tracker {
+    /* A recent timeline for each hash of a stream's id, so that a record skips the table's lock. */
+    _Atomic(struct timeline *) hints[TRACKER_HINTS];
+    struct retirer retirer;
+
+    struct lock poll_lock; /* RANK_POLL: one poll at a time; only its holder drops a timeline */
+    _Atomic uint64_t queries;
+
+    struct lock table_lock; /* RANK_TIMELINES: guards the rest of this group */
+    struct hash_table by_stream;
+    struct list active;
+    struct list unused;
+    size_t timelines;
+    size_t sweep_at; /* so many active timelines make a record poll them all */
+
+    struct event_pools events;
+};
+
+enum record_outcome {
+    RECORD_ADDED,    /* the retirer will be told of one more use */
+    RECORD_NEEDLESS, /* it replaced the owner's earlier use, or there is no GPU to wait for */
+    RECORD_CAPTURED, /* the stream is capturing: the work runs whenever the graph is launched */
+    RECORD_FAILED,
+};
+
+struct tracker_usage {
+    size_t streams;
+    size_t events;
+    size_t metadata_bytes;
+    uint64_t queries;
+};
+
+void pp_tracker_init(struct tracker *tracker, struct retirer retirer);
+/* A poll has found nothing in flight. */
+void pp_tracker_destroy(struct tracker *tracker);
+
+/* May poll. *outcome is RECORD_FAILED exactly when the status is not OK. */
+pinpool_status pp_tracker_record(struct tracker *tracker, void *owner, gpu_stream stream,
+                                 enum record_outcome *outcome);
+/* Retires every completed use. True if any is still in flight. */
+bool pp_tracker_poll(struct tracker *tracker);
+/* Destroys the events that no stream is using. */
+void pp_tracker_trim(struct tracker *tracker);
+struct tracker_usage pp_tracker_usage(struct tracker *tracker);
+
+#endif
