@@ -1,0 +1,29 @@
+ACLOCAL_AMFLAGS = -I build-aux/m4 -I m4
+AM_DISTCHECK_CONFIGURE_FLAGS = --enable-tests=require --with-cuda=$(CUDA_ROOT)
+
+# Clients of the library see only include/; the library and the tests add src/.
+AM_CPPFLAGS = $(PINPOOL_CPPFLAGS) -I$(srcdir)/include $(CUDA_CPPFLAGS)
+AM_CFLAGS = $(PINPOOL_CFLAGS)
+CLIENT_LIBS = libpinpool.la $(CUDA_LIBS)
+
+EXTRA_DIST = LICENSE .clang-format .clang-tidy docs scripts
+CLEANFILES =
+check_PROGRAMS =
+
+include src/local.am
+include bench/local.am
+include tests/local.am
+
+check_PROGRAMS += examples/loader
+examples_loader_LDADD = $(CLIENT_LIBS)
+examples_loader_LDFLAGS = -no-install
+
+# The tarball gets the real configure, and its history.
+dist-hook:
+	$(AM_V_at)if test -f $(srcdir)/configure.generated; then \
+		rm -f $(distdir)/configure && cp $(srcdir)/configure.generated $(distdir)/configure; \
+	fi
+	$(AM_V_at)if test -e $(srcdir)/.git; then \
+		rm -f $(distdir)/ChangeLog && git -C $(srcdir) log --date=short \
+			--format='%ad  %an%n%n%w(0,8,8)%B' >$(distdir)/ChangeLog; \
+	fi

@@ -1,0 +1,166 @@
+/* pinpool and its peers, behind one interface. PyTorch's is in pytorch.cpp. */
+#include "bench.h"
+
+#include <dlfcn.h>
+#include <stdint.h>
+#include <string.h>
+
+const struct allocator *allocators[CONTENDERS];
+
+static pinpool_pool *pool;
+
+static void pool_reset(void)
+{
+    POOL(pinpool_destroy(pool));
+    POOL(pinpool_default(NULL, &pool));
+}
+
+static struct buffer pool_alloc(size_t size)
+{
+    void *data;
+    if (pinpool_alloc(pool, size, &data) != PINPOOL_OK)
+        die("pinpool_alloc", pinpool_last_error());
+    return (struct buffer){data, NULL};
+}
+
+static void pool_free(struct buffer buffer)
+{
+    if (pinpool_free(buffer.data) != PINPOOL_OK)
+        die("pinpool_free", pinpool_last_error());
+}
+
+static void pool_free_async(struct buffer buffer, cudaStream_t stream)
+{
+    POOL(pinpool_free_async(buffer.data, stream));
+}
+
+static struct footprint pool_footprint(void)
+{
+    pinpool_stats stats;
+    POOL(pinpool_get_stats(pool, &stats, sizeof stats));
+    return (struct footprint){stats.peak_pinned_bytes, stats.total_pinned_bytes,
+                              stats.metadata_bytes};
+}
+
+static const struct allocator pinpool = {
+    "pinpool", pool_reset, pool_alloc, pool_free, pool_free_async, pool_footprint,
+};
+
+static void reset_nothing(void)
+{
+}
+
+static struct buffer bare_alloc(size_t size)
+{
+    void *data;
+    CUDA(cudaHostAlloc(&data, size, cudaHostAllocDefault));
+    return (struct buffer){data, NULL};
+}
+
+static void bare_free(struct buffer buffer)
+{
+    CUDA(cudaFreeHost(buffer.data));
+}
+
+/* cudaFreeHost waits for every stream. */
+static void bare_free_async(struct buffer buffer, cudaStream_t stream)
+{
+    (void)stream;
+    bare_free(buffer);
+}
+
+static const struct allocator hostalloc = {
+    "cudaHostAlloc", reset_nothing, bare_alloc, bare_free, bare_free_async, NULL,
+};
+
+#if CUDART_VERSION >= 12020
+static cudaMemPool_t cuda_pool;
+static cudaStream_t idle_stream;
+
+static void cuda_pool_reset(void)
+{
+    CUDA(cudaDeviceSynchronize());
+    CUDA(cudaMemPoolTrimTo(cuda_pool, 0));
+}
+
+/* On the copy's own stream, the pool would hand back a block that is still in flight. */
+static struct buffer cuda_pool_alloc(size_t size)
+{
+    void *data;
+    CUDA(cudaMallocFromPoolAsync(&data, size, cuda_pool, idle_stream));
+    CUDA(cudaStreamSynchronize(idle_stream));
+    return (struct buffer){data, NULL};
+}
+
+static void cuda_pool_free_async(struct buffer buffer, cudaStream_t stream)
+{
+    CUDA(cudaFreeAsync(buffer.data, stream));
+}
+
+static void cuda_pool_free(struct buffer buffer)
+{
+    cuda_pool_free_async(buffer, idle_stream);
+}
+
+static const struct allocator *open_cuda_pool(void)
+{
+    static const struct allocator allocator = {
+        "CUDA pool", cuda_pool_reset, cuda_pool_alloc, cuda_pool_free, cuda_pool_free_async, NULL,
+    };
+    struct cudaMemPoolProps properties = {.allocType = cudaMemAllocationTypePinned,
+                                          .location.type = cudaMemLocationTypeHostNuma};
+    if (cudaMemPoolCreate(&cuda_pool, &properties) != cudaSuccess)
+        return NULL;
+    uint64_t keep_all = UINT64_MAX;
+    struct cudaMemAccessDesc access = {.location.type = cudaMemLocationTypeDevice,
+                                       .flags = cudaMemAccessFlagsProtReadWrite};
+    CUDA(cudaMemPoolSetAttribute(cuda_pool, cudaMemPoolAttrReleaseThreshold, &keep_all));
+    CUDA(cudaMemPoolSetAccess(cuda_pool, &access, 1));
+    CUDA(cudaStreamCreateWithFlags(&idle_stream, cudaStreamNonBlocking));
+    return &allocator;
+}
+#else
+static const struct allocator *open_cuda_pool(void)
+{
+    return NULL;
+}
+#endif
+
+static void *(*jemalloc_mallocx)(size_t size, int flags);
+static void (*jemalloc_dallocx)(void *data, int flags);
+
+static struct buffer jemalloc_alloc(size_t size)
+{
+    return (struct buffer){jemalloc_mallocx(size, 0), NULL};
+}
+
+static void jemalloc_free(struct buffer buffer)
+{
+    jemalloc_dallocx(buffer.data, 0);
+}
+
+/* Unpinned: the floor for a hit. It is there only if it is preloaded. */
+static const struct allocator *find_jemalloc(void)
+{
+    static const struct allocator allocator = {
+        "jemalloc", reset_nothing, jemalloc_alloc, jemalloc_free, NULL, NULL,
+    };
+    void *addresses[] = {dlsym(RTLD_DEFAULT, "mallocx"), dlsym(RTLD_DEFAULT, "dallocx")};
+    memcpy(&jemalloc_mallocx, &addresses[0], sizeof(void *));
+    memcpy(&jemalloc_dallocx, &addresses[1], sizeof(void *));
+    return addresses[0] && addresses[1] ? &allocator : NULL;
+}
+
+void find_allocators(const char *pytorch_library, bool simulated)
+{
+    allocators[PINPOOL] = &pinpool;
+    allocators[HOSTALLOC] = &hostalloc;
+    allocators[CUDA_POOL] = simulated ? NULL : open_cuda_pool();
+    allocators[JEMALLOC] = find_jemalloc();
+    if (!pytorch_library)
+        return;
+    void *library = dlopen(pytorch_library, RTLD_NOW);
+    allocators[PYTORCH] = library ? dlsym(library, "pytorch_allocator") : NULL;
+    if (!allocators[PYTORCH])
+        die("loading PyTorch", dlerror());
+}

@@ -1,0 +1,280 @@
+/* The cost of a call, in nanoseconds for each round on each thread. */
+#include "bench.h"
+
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define SECONDS_PER_REPEAT 0.1
+#define BLOCK (4 * KIB)
+
+enum { RING = 256, MANY_STREAMS = 1000 };
+
+struct trial {
+    void (*work)(void *trial, int thread);
+    int threads;
+    size_t size;
+    bool records;
+    size_t streams; /* for one thread to go round */
+    const struct allocator *allocator;
+    size_t rounds;
+};
+
+static void *device;
+static void *fixed_block;
+
+static void hit(void *shared, int thread)
+{
+    (void)thread;
+    const struct trial trial = *(struct trial *)shared;
+    const struct allocator allocator = *trial.allocator;
+    for (size_t i = 0; i < trial.rounds; i++)
+        allocator.free(allocator.alloc(trial.size));
+}
+
+static void cycle(void *shared, int thread)
+{
+    const struct trial trial = *(struct trial *)shared;
+    for (size_t i = 0, turn = 0; i < trial.rounds; i++) {
+        cudaStream_t stream = stream_number((size_t)thread + turn);
+        trial.allocator->free_async(trial.allocator->alloc(trial.size), stream);
+        turn = turn + 1 < trial.streams ? turn + 1 : 0;
+    }
+}
+
+static void copy_block(void *block, size_t round, cudaStream_t stream)
+{
+    memset(block, (int)round, BLOCK);
+    CUDA(cudaMemcpyAsync(device, block, BLOCK, cudaMemcpyHostToDevice, stream));
+}
+
+static void cycle_with_copy(void *shared, int thread)
+{
+    const struct trial *trial = shared;
+    cudaStream_t stream = stream_number((size_t)thread);
+    for (size_t i = 0; i < trial->rounds; i++) {
+        struct buffer buffer = trial->allocator->alloc(BLOCK);
+        copy_block(buffer.data, i, stream);
+        trial->allocator->free_async(buffer, stream);
+    }
+    CUDA(cudaStreamSynchronize(stream));
+}
+
+/* Neither writes nor protects its one block, so this is the least that a copy can cost. */
+static void copy_alone(void *shared, int thread)
+{
+    const struct trial *trial = shared;
+    cudaStream_t stream = stream_number((size_t)thread);
+    for (size_t i = 0; i < trial->rounds; i++)
+        CUDA(cudaMemcpyAsync(device, fixed_block, BLOCK, cudaMemcpyHostToDevice, stream));
+    CUDA(cudaStreamSynchronize(stream));
+}
+
+static struct {
+    _Alignas(64) atomic_bool full;
+    struct buffer buffer;
+} ring[RING];
+
+/* Thread 0 allocates, and thread 1 frees. */
+static void hand_over(void *shared, int thread)
+{
+    const struct trial trial = *(struct trial *)shared;
+    for (size_t i = 0; i < trial.rounds; i++) {
+        struct buffer *buffer = &ring[i % RING].buffer;
+        /* Acquire and release: the flag hands the buffer over, and a fence would be timed too. */
+        while (atomic_load_explicit(&ring[i % RING].full, memory_order_acquire) != thread) {
+        }
+        if (thread == 0)
+            *buffer = trial.allocator->alloc(trial.size);
+        else if (trial.records)
+            trial.allocator->free_async(*buffer, stream_number(0));
+        else
+            trial.allocator->free(*buffer);
+        atomic_store_explicit(&ring[i % RING].full, !thread, memory_order_release);
+    }
+}
+
+static void look_up_foreign(void *shared, int thread)
+{
+    const struct trial *trial = shared;
+    pinpool_block block;
+    for (size_t i = trial->rounds; i > 0; i--) {
+        if (pinpool_lookup(&thread, &block, sizeof block) != PINPOOL_ERR_UNKNOWN_POINTER)
+            die("pinpool_lookup", "found a foreign pointer");
+    }
+}
+
+/* The warm-up also finds how many rounds fill a repeat. */
+static double nanoseconds(struct trial trial)
+{
+    double seconds = 0;
+    for (trial.rounds = 2; seconds < SECONDS_PER_REPEAT / 2;) {
+        trial.rounds *= 2;
+        seconds = run_threads(trial.threads, trial.work, &trial);
+        if (seconds >= SECONDS_PER_REPEAT / 2) /* or was that only the first pin? */
+            seconds = run_threads(trial.threads, trial.work, &trial);
+    }
+    double results[REPEATS];
+    for (int i = 0; i < REPEATS; i++)
+        results[i] = run_threads(trial.threads, trial.work, &trial) * 1e9 / (double)trial.rounds;
+    return quantile(results, REPEATS, 0.5);
+}
+
+/* A row's figure is 0 for a contender that cannot take part. */
+struct row {
+    double of[CONTENDERS];
+};
+
+static struct row print_row(const char *name, double (*measure)(struct trial), struct trial trial)
+{
+    struct row row = {{0}};
+    printf("%-28s", name);
+    for (enum contender who = 0; who < CONTENDERS; who++) {
+        trial.allocator = allocators[who];
+        if (!trial.allocator || (trial.records && !trial.allocator->free_async))
+            continue;
+        trial.allocator->reset();
+        row.of[who] = measure(trial);
+        trial.allocator->reset();
+        printf("  %s %.1f", trial.allocator->name, row.of[who]);
+    }
+    printf("\n");
+    return row;
+}
+
+static void race_pytorch(const char *name, struct trial trial, double must, double goal)
+{
+    struct row row = print_row(name, nanoseconds, trial);
+    if (allocators[PYTORCH])
+        judge_at_least("times faster than PyTorch", row.of[PYTORCH] / row.of[PINPOOL], must, goal);
+}
+
+/* Each sample includes one reading of the clock. */
+static double slowest_thousandth(struct trial trial)
+{
+    static double samples[200000];
+    size_t count = 0;
+    trial.rounds = 1000;
+    cycle(&trial, 0);
+    trial.rounds = 1;
+    double started = seconds_now();
+    for (double last = started; count < sizeof samples / sizeof *samples && last < started + 1;) {
+        cycle(&trial, 0);
+        double now = seconds_now();
+        samples[count++] = (now - last) * 1e9;
+        last = now;
+    }
+    return quantile(samples, count, 0.999);
+}
+
+static void bench_copy(void)
+{
+    CUDA(cudaMalloc(&device, BLOCK));
+    CUDA(cudaHostAlloc(&fixed_block, BLOCK, cudaHostAllocDefault));
+    struct row row =
+        print_row("copy", nanoseconds,
+                  (struct trial){.work = cycle_with_copy, .threads = 1, .records = true});
+    double alone = nanoseconds((struct trial){.work = copy_alone, .threads = 1});
+    printf("%-28s  %.1f\n", "the copy alone", alone);
+    judge_at_most("times the copy alone", row.of[PINPOOL] / alone, 1.5, 1.3);
+    CUDA(cudaFreeHost(fixed_block));
+    CUDA(cudaFree(device));
+}
+
+static struct trial hits(int threads, size_t size)
+{
+    return (struct trial){.work = hit, .threads = threads, .size = size};
+}
+
+static struct trial cycles(int threads, size_t streams)
+{
+    return (struct trial){
+        .work = cycle, .threads = threads, .size = BLOCK, .records = true, .streams = streams};
+}
+
+void bench_calls(void)
+{
+    printf("\nNanoseconds for each round on each thread\n");
+    race_pytorch("hit, 4 KiB", hits(1, BLOCK), 5, 12);
+    race_pytorch("hit, 1 MiB", hits(1, MIB), 5, 12);
+    race_pytorch("hit-8, 4 KiB", hits(8, BLOCK), 100, 500);
+    race_pytorch("hit-8, 1 MiB", hits(8, MIB), 100, 500);
+    race_pytorch("cycle", cycles(1, 1), 3, 5);
+    race_pytorch("cycle-8", cycles(8, 1), 2, 3);
+    bench_copy();
+    struct trial across = {.work = hand_over, .threads = 2, .size = BLOCK};
+    print_row("hit, freed elsewhere", nanoseconds, across);
+    across.records = true;
+    print_row("cycle, freed elsewhere", nanoseconds, across);
+    print_row("cycle, 99.9th percentile", slowest_thousandth, cycles(1, 1));
+    printf("%-28s  pinpool %.1f\n", "lookup, foreign pointer",
+           nanoseconds((struct trial){.work = look_up_foreign, .threads = 1}));
+}
+
+void bench_floor(void)
+{
+    printf("\nNanoseconds for each round, with jemalloc as the process's malloc\n");
+    print_row("hit, 4 KiB", nanoseconds, hits(1, BLOCK));
+}
+
+/* Every other block is freed again, so that the free space is in many pieces too. */
+static double beside_live_blocks(struct trial trial, size_t live)
+{
+    trial.allocator = allocators[PINPOOL];
+    trial.allocator->reset();
+    struct buffer *buffers = malloc(2 * live * sizeof *buffers);
+    if (!buffers)
+        die("malloc", "failed");
+    for (size_t i = 0; i < 2 * live; i++)
+        buffers[i] = trial.allocator->alloc(i % 202 < 2 ? 20 * KIB : 256);
+    for (size_t i = 0; i < live; i++)
+        trial.allocator->free(buffers[2 * i]);
+    double result = nanoseconds(trial);
+    for (size_t i = 0; i < live; i++)
+        trial.allocator->free(buffers[2 * i + 1]);
+    free(buffers);
+    trial.allocator->reset();
+    return result;
+}
+
+static void judge_flat(const char *name, double few, double many)
+{
+    printf("%-44s  %.1f, %.1f\n", name, few, many);
+    judge_at_most("many over few", many / few, 2, 2);
+}
+
+static void judge_flat_in_blocks(const char *name, struct trial trial)
+{
+    double few = beside_live_blocks(trial, 1000);
+    judge_flat(name, few, beside_live_blocks(trial, 1000000));
+}
+
+void bench_scaling(void)
+{
+    printf("\npinpool's nanoseconds for each round, with few and with many\n");
+    judge_flat_in_blocks("hit, 1,000 and 1,000,000 live blocks", hits(1, BLOCK));
+    judge_flat_in_blocks("the same at 8 MiB, which no thread caches", hits(1, 8 * MIB));
+    judge_flat_in_blocks("cycle, 1,000 and 1,000,000 live blocks", cycles(1, 1));
+    double one = beside_live_blocks(cycles(1, 1), 1);
+    judge_flat("cycle, 1 and 1,000 streams", one, beside_live_blocks(cycles(1, MANY_STREAMS), 1));
+}
+
+static double pin_rate(struct trial trial)
+{
+    double rates[REPEATS];
+    for (int i = 0; i < REPEATS; i++) {
+        double started = seconds_now();
+        struct buffer buffer = trial.allocator->alloc(trial.size);
+        rates[i] = (double)trial.size / (seconds_now() - started) / 1e9;
+        trial.allocator->free(buffer);
+        trial.allocator->reset();
+    }
+    return quantile(rates, REPEATS, 0.5);
+}
+
+void bench_pin(void)
+{
+    printf("\nGB/s of a first allocation\n");
+    print_row("256 MiB", pin_rate, (struct trial){.size = 256 * MIB, .records = true});
+}

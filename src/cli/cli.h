@@ -1,0 +1,32 @@
+/* What the parts of the pinpool command share. Like any client, they see only <pinpool.h>. */
+#ifndef PINPOOL_CLI_CLI_H
+#define PINPOOL_CLI_CLI_H
+
+#include <cuda_runtime_api.h>
+#include <pinpool.h>
+#include <stdbool.h>
+
+#define MIB ((size_t)1 << 20)
+
+enum outcome {
+    SUCCEEDED = 0,
+    FAILED_VERIFICATION = 1,
+    FAILED_USAGE = 2,
+    FAILED_IO = 3,
+    FAILED_GPU = 4,
+};
+
+/* Prints "pinpool: message" on standard error, and gives outcome. */
+enum outcome complain(enum outcome outcome, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+/* These complain unless the call succeeded. */
+enum outcome check_cuda(cudaError_t error, const char *doing);
+enum outcome check_pool(pinpool_status status);
+
+/* Draws on standard error if that is a terminal. total is 0 when it is not known. */
+void progress_show(uint64_t done, uint64_t total);
+void progress_clear(void);
+
+enum outcome stage_command(int argc, char **argv);
+
+#endif

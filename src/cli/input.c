@@ -1,0 +1,89 @@
+#include "input.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static enum outcome cannot(const char *verb, const struct input *input)
+{
+    return complain(FAILED_IO, "cannot %s %s: %s", verb, input->name, strerror(errno));
+}
+
+enum outcome input_open(struct input *input, const char *path)
+{
+    bool standard = strcmp(path, "-") == 0;
+    *input = (struct input){.name = standard ? "standard input" : path, .memory_file = -1};
+    input->descriptor = standard ? dup(STDIN_FILENO) : open(path, O_RDONLY | O_CLOEXEC);
+    struct stat facts;
+    if (input->descriptor < 0 || fstat(input->descriptor, &facts) != 0)
+        return cannot("open", input);
+    if (S_ISDIR(facts.st_mode)) {
+        errno = EISDIR;
+        return cannot("read", input);
+    }
+    /* Files under /proc claim to be empty, and may differ at every read. */
+    off_t start = lseek(input->descriptor, 0, SEEK_CUR);
+    input->rereadable = S_ISREG(facts.st_mode) && start >= 0 && facts.st_size > start;
+    if (input->rereadable) {
+        input->start = (uint64_t)start;
+        input->expected_size = (uint64_t)(facts.st_size - start);
+    }
+    return SUCCEEDED;
+}
+
+enum outcome input_set_capacity(struct input *input, size_t capacity)
+{
+    input->memory_file = memfd_create("pinpool", MFD_CLOEXEC);
+    if (input->memory_file < 0 || ftruncate(input->memory_file, (off_t)capacity) != 0)
+        return cannot("make a buffer for", input);
+    void *window = mmap(NULL, capacity, PROT_READ | PROT_WRITE, MAP_SHARED, input->memory_file, 0);
+    if (window == MAP_FAILED)
+        return cannot("make a buffer for", input);
+    input->window = window;
+    input->capacity = capacity;
+    return SUCCEEDED;
+}
+
+enum outcome input_next_window(struct input *input)
+{
+    bool ended = input->window_size > 0 && input->window_size < input->capacity;
+    input->window_offset += input->window_size;
+    input->window_size = 0;
+    while (!ended && input->window_size < input->capacity) {
+        ssize_t count = read(input->descriptor, input->window + input->window_size,
+                             input->capacity - input->window_size);
+        if (count < 0 && errno != EINTR)
+            return cannot("read", input);
+        ended = count == 0;
+        input->window_size += count > 0 ? (size_t)count : 0;
+    }
+    return SUCCEEDED;
+}
+
+enum outcome input_read(const struct input *input, size_t offset, void *to, size_t size)
+{
+    int descriptor = input->rereadable ? input->descriptor : input->memory_file;
+    uint64_t position = offset + (input->rereadable ? input->start + input->window_offset : 0);
+    for (size_t done = 0; done < size;) {
+        ssize_t count = pread(descriptor, (char *)to + done, size - done, (off_t)(position + done));
+        if (count < 0 && errno != EINTR)
+            return cannot("read", input);
+        if (count == 0)
+            return complain(FAILED_IO, "%s became shorter while it was being read", input->name);
+        done += count > 0 ? (size_t)count : 0;
+    }
+    return SUCCEEDED;
+}
+
+void input_close(struct input *input)
+{
+    if (input->window)
+        munmap(input->window, input->capacity);
+    if (input->memory_file >= 0)
+        close(input->memory_file);
+    if (input->descriptor >= 0)
+        close(input->descriptor);
+}

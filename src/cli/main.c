@@ -1,0 +1,38 @@
+/* The pinpool command. */
+#include "cli.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+
+static const char usage[] =
+    "Usage: pinpool COMMAND [OPTION]...\n"
+    "\n"
+    "  stage FILE  stream a file to the GPU through the pool, and verify it\n"
+    "  --version   print the library's version\n"
+    "  --help      print this; \"pinpool COMMAND --help\" says more\n";
+
+static enum outcome run(int argc, char **argv)
+{
+    if (argc < 2) {
+        (void)fputs(usage, stderr);
+        return FAILED_USAGE;
+    }
+    if (strcmp(argv[1], "stage") == 0)
+        return stage_command(argc - 1, argv + 1);
+    if (strcmp(argv[1], "--version") == 0)
+        printf("pinpool %s\n", pinpool_version());
+    else if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0)
+        (void)fputs(usage, stdout);
+    else
+        return complain(FAILED_USAGE, "there is no command \"%s\"; see pinpool --help", argv[1]);
+    return SUCCEEDED;
+}
+
+int main(int argc, char **argv)
+{
+    enum outcome outcome = run(argc, argv);
+    if ((fflush(stdout) != 0 || ferror(stdout)) && outcome == SUCCEEDED)
+        outcome = complain(FAILED_IO, "cannot write the output: %s", strerror(errno));
+    return (int)outcome;
+}

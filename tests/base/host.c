@@ -1,0 +1,51 @@
+#include "base/host.h"
+#include "base/cgroup.h"
+#include "support/harness.h"
+#include "support/mock_tree.h"
+
+#include <stdlib.h>
+
+static const struct {
+    size_t limit;
+    const char *files[7];
+} trees[] = {
+    {SIZE_MAX, {NULL}},
+    {SIZE_MAX, {"proc/self/cgroup", "0::/\n", "sys/fs/cgroup/memory.max", "max\n"}},
+    {SIZE_MAX, {"proc/self/cgroup", "garbage\n"}},
+    {GIB, {"proc/self/cgroup", "0::/\n", "sys/fs/cgroup/memory.max", "1073741824\n"}},
+    {1000,
+     {"proc/self/cgroup", "0::/job/step\n", "sys/fs/cgroup/job/memory.max", "1000\n",
+      "sys/fs/cgroup/job/step/memory.max", "2000\n"}},
+    {2000,
+     {"proc/self/cgroup", "5:cpu:/other\n4:cpuset,memory:/docker/abc\n0::/\n",
+      "sys/fs/cgroup/memory/memory.limit_in_bytes", "2000\n",
+      "sys/fs/cgroup/memory/other/memory.limit_in_bytes", "1000\n"}},
+};
+
+TEST_EACH(the_tightest_cgroup_limit_is_found, trees)
+{
+    ck_assert_uint_eq(pp_cgroup_memory_limit(new_mock_tree(trees[_i].files)), trees[_i].limit);
+}
+
+static const struct {
+    unsigned ranks;
+    const char *variables[5];
+} launchers[] = {
+    {1, {NULL}},
+    {8, {"LOCAL_WORLD_SIZE", "8", "SLURM_NTASKS_PER_NODE", "1"}},
+    {4, {"OMPI_COMM_WORLD_LOCAL_SIZE", "4"}},
+    {2, {"SLURM_NTASKS_PER_NODE", "2"}},
+    {4, {"SLURM_STEP_TASKS_PER_NODE", "4(x2),3", "SLURM_NODEID", "1"}},
+    {3, {"SLURM_TASKS_PER_NODE", "4(x2),3", "SLURM_NODEID", "2"}},
+    {1, {"SLURM_TASKS_PER_NODE", "4(x2),3", "SLURM_NODEID", "3"}},
+    {1, {"LOCAL_WORLD_SIZE", "0", "OMPI_COMM_WORLD_LOCAL_SIZE", "-2"}},
+    {1, {"LOCAL_WORLD_SIZE", "4x", "SLURM_TASKS_PER_NODE", "(x"}},
+};
+
+TEST_EACH(launchers_state_the_ranks_on_this_host, launchers)
+{
+    clearenv();
+    for (const char *const *pair = launchers[_i].variables; *pair; pair += 2)
+        setenv(pair[0], pair[1], 1);
+    ck_assert_uint_eq(pp_host_facts("").ranks, launchers[_i].ranks);
+}

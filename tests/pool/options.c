@@ -1,0 +1,155 @@
+#include "pool/options.h"
+#include "support/harness.h"
+#include "support/mock_tree.h"
+
+#include "pool/pool.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+static const struct host_facts host = {.memory = 100 * GIB, .ranks = 4, .cpus = 64};
+
+static pinpool_status apply(const char *options, struct settings *settings)
+{
+    *settings = pp_settings_default(&host);
+    return pp_settings_apply(settings, options, "options", &host);
+}
+
+TEST(the_default_budget_is_shared_among_the_ranks)
+{
+    struct settings settings;
+    OK(apply(NULL, &settings));
+    ck_assert_uint_eq(settings.max_pinned, 20 * GIB);
+    ck_assert(settings.source == SOURCE_HOSTALLOC && settings.reserve == 0);
+    ck_assert(settings.device == GPU_ANY_DEVICE && settings.arenas == 16);
+}
+
+TEST(sizes_read_as_meant)
+{
+    static const struct {
+        const char *text;
+        size_t size;
+    } sizes[] = {
+        {"0", 0},
+        {"4096", 4096},
+        {"0100", 100},
+        {"100 B", 100},
+        {"4k", 4 * KIB},
+        {"4KB", 4 * KIB},
+        {"4 GiB", 4 * GIB},
+        {"1.5g", 3 * GIB / 2},
+        {".5M", MIB / 2},
+        {"2T", 2048 * GIB},
+        {"8.1G", 8697308774},
+        {"50%", 50 * GIB},
+        {"100 %", 100 * GIB},
+        {"0.5%", GIB / 2},
+        {"1.000000000000000000000000001K", KIB},
+    };
+    for (size_t i = 0; i < ARRAY_LENGTH(sizes); i++) {
+        char options[64];
+        struct settings settings;
+        (void)snprintf(options, sizeof options, "reserve=%s", sizes[i].text);
+        OK(apply(options, &settings));
+        ck_assert_uint_eq(settings.reserve, sizes[i].size);
+    }
+}
+
+TEST(spellings_of_one_string_agree)
+{
+    static const char *const spellings[] = {
+        "max_pinned=4G,source=pageable,device=1",
+        " MAX_PINNED : 4 gb ;; Source=PAGEABLE,\tdevice = 1,",
+        "\r\nmax_pinned=4G\r\nsource:pageable\ndevice=1\n",
+        "max_pinned=1G,device=1,source=pageable,max_pinned=4G,shrink_before_growth=Yes",
+    };
+    struct settings expected = pp_settings_default(&host);
+    expected.max_pinned = 4 * GIB;
+    expected.source = SOURCE_PAGEABLE;
+    expected.device = 1;
+    struct settings settings;
+    for (size_t i = 0; i < ARRAY_LENGTH(spellings); i++) {
+        OK(apply(spellings[i], &settings));
+        ck_assert_ptr_null(pp_settings_difference(&settings, &expected));
+    }
+    OK(apply("max_pinned=4G,source=pageable,device=1,shrink_before_growth=off", &settings));
+    ck_assert_str_eq(pp_settings_difference(&settings, &expected), "shrink_before_growth");
+}
+
+TEST(a_bad_size_names_its_key_and_what_it_accepts)
+{
+    static const char *const sizes[] = {
+        "",
+        "0",
+        "-1",
+        "+1",
+        "1.5",
+        "4X",
+        "4GG",
+        "4Gi",
+        "4iB",
+        "4 4G",
+        "G",
+        ".",
+        "4.G",
+        "1e9",
+        "0x10",
+        "101%",
+        "100.1%",
+        "nan",
+        "4G=",
+        "18446744073709551617",
+        "99999999999T",
+        "0.0000001K",
+    };
+    for (size_t i = 0; i < ARRAY_LENGTH(sizes); i++) {
+        char options[64];
+        struct settings settings;
+        (void)snprintf(options, sizeof options, "max_pinned=%s", sizes[i]);
+        ck_assert_msg(apply(options, &settings) == PINPOOL_ERR_INVALID, "took %s", options);
+        EXPECT_MESSAGE("max_pinned");
+        EXPECT_MESSAGE("K, M, G or T");
+    }
+}
+
+TEST(anything_else_is_invalid_and_explained)
+{
+    static const char *const cases[][2] = {
+        {"max_pined=4G", "max_pinned, reserve"},
+        {"=4G", "is not a key"},
+        {"reserve", "reserve cannot be \"\""},
+        {"source=disk", "hostalloc, register"},
+        {"device=-1", "device cannot be"},
+        {"device=1.0", "device cannot be"},
+        {"device=4294967296", "device cannot be"},
+        {"arenas=0", "1 to 256"},
+        {"arenas=257", "1 to 256"},
+        {"shrink_before_growth=maybe", "on or off"},
+        {"max_pinned=1,5G", "\"5G\" is not a key"},
+        {"source=%s%n", "\"%s%n\""},
+    };
+    struct settings settings;
+    for (size_t i = 0; i < ARRAY_LENGTH(cases); i++) {
+        EXPECT(PINPOOL_ERR_INVALID, apply(cases[i][0], &settings));
+        EXPECT_MESSAGE(cases[i][1]);
+    }
+    static char commas[MAX_OPTIONS_LENGTH + 2];
+    OK(apply(memset(commas, ',', MAX_OPTIONS_LENGTH), &settings));
+    EXPECT(PINPOOL_ERR_INVALID, apply(memset(commas, ',', MAX_OPTIONS_LENGTH + 1), &settings));
+}
+
+TEST(a_request_beyond_the_cgroups_limit_is_refused_before_any_pin)
+{
+    static const char *const files[] = {"proc/self/cgroup", "0::/\n", "sys/fs/cgroup/memory.max",
+                                        "1073741824\n", NULL};
+    clearenv();
+    struct host_facts confined = pp_host_facts(new_mock_tree(files));
+    struct settings settings = pp_settings_default(&confined);
+    pinpool_pool *pool;
+    void *block;
+    OK(pp_pool_create(&settings, &pool));
+    EXPECT(PINPOOL_ERR_BUDGET, pinpool_alloc(pool, 2 * GIB, &block));
+    EXPECT_MESSAGE("819.1 MiB");
+    ck_assert_uint_eq(pool->supply.pin_calls, 0);
+    OK(pp_pool_destroy(pool));
+}

@@ -1,0 +1,183 @@
+/* The driver's calls, reached through the entry-point lookup. None of them binds a context. */
+#include "internal.h"
+
+#include <string.h>
+
+#define DRIVER_CALL(name, work) sim_leave_driver(sim_enter(name, false) ? (work) : sim_refusal())
+
+static CUresult init(unsigned flags)
+{
+    return DRIVER_CALL("cuInit", flags ? cudaErrorInvalidValue : 0);
+}
+
+static CUresult error_string(CUresult error, const char **text)
+{
+    return (CUresult)ASSIGN(text, cudaGetErrorString((cudaError_t)error));
+}
+
+static CUresult device_count(int *count)
+{
+    return DRIVER_CALL("cuDeviceGetCount", ASSIGN(count, sim_device_count()));
+}
+
+static CUresult primary_state(CUdevice device, unsigned *flags, int *active)
+{
+    *flags = 0;
+    return DRIVER_CALL("cuDevicePrimaryCtxGetState",
+                       sim_device(device) ? ASSIGN(active, sim_device(device)->id != 0)
+                                          : cudaErrorInvalidDevice);
+}
+
+static CUresult primary_retain(CUcontext *context, CUdevice device)
+{
+    return DRIVER_CALL("cuDevicePrimaryCtxRetain", sim_retain(device, context));
+}
+
+static CUresult primary_release(CUdevice device)
+{
+    return DRIVER_CALL("cuDevicePrimaryCtxRelease", sim_release(device));
+}
+
+static CUresult context_current(CUcontext *context)
+{
+    return DRIVER_CALL("cuCtxGetCurrent", ASSIGN(context, sim_current()));
+}
+
+static CUresult context_device(CUdevice *device)
+{
+    return DRIVER_CALL("cuCtxGetDevice", sim_current() ? ASSIGN(device, sim_current()->ordinal)
+                                                       : cudaErrorDeviceUninitialized);
+}
+
+static CUresult context_id(CUcontext context, unsigned long long *id)
+{
+    return DRIVER_CALL("cuCtxGetId", ASSIGN(id, context->id));
+}
+
+static CUresult context_push(CUcontext context)
+{
+    return DRIVER_CALL("cuCtxPushCurrent", sim_push(context));
+}
+
+static CUresult context_pop(CUcontext *context)
+{
+    return DRIVER_CALL("cuCtxPopCurrent", sim_pop(context));
+}
+
+static CUresult context_synchronize(void)
+{
+    return DRIVER_CALL("cuCtxSynchronize", sim_synchronize_device());
+}
+
+/* The driver's enumerations have the runtime's values. */
+static CUresult exchange_capture_mode(enum cudaStreamCaptureMode *mode)
+{
+    return DRIVER_CALL("cuThreadExchangeStreamCaptureMode", sim_exchange_capture_mode(mode));
+}
+
+static CUresult stream_is_capturing(CUstream stream, enum cudaStreamCaptureStatus *status)
+{
+    return DRIVER_CALL("cuStreamIsCapturing", sim_capture_status(stream, status));
+}
+
+static CUresult stream_id(CUstream stream, unsigned long long *id)
+{
+    return DRIVER_CALL("cuStreamGetId", sim_stream_id(stream, id));
+}
+
+static CUresult stream_context(CUstream stream, CUcontext *context)
+{
+    return DRIVER_CALL("cuStreamGetCtx", sim_stream_context(stream, context));
+}
+
+static CUresult event_create(CUevent *event, unsigned flags)
+{
+    return DRIVER_CALL("cuEventCreate", sim_event_create(event, flags));
+}
+
+static CUresult event_destroy(CUevent event)
+{
+    return DRIVER_CALL("cuEventDestroy", sim_event_destroy(event));
+}
+
+static CUresult event_record(CUevent event, CUstream stream)
+{
+    return DRIVER_CALL("cuEventRecord", sim_event_record(event, stream));
+}
+
+static CUresult event_query(CUevent event)
+{
+    return DRIVER_CALL("cuEventQuery", sim_event_query(event));
+}
+
+static CUresult look_up(const char *name, void **address, int version, cuuint64_t flags,
+                        CUdriverProcAddressQueryResult *result);
+
+typedef void (*any_function)(void);
+
+static const struct {
+    const char *name;
+    any_function function;
+} entries[] = {
+    {"cuGetProcAddress", (any_function)look_up},
+    {"cuInit", (any_function)init},
+    {"cuGetErrorString", (any_function)error_string},
+    {"cuDeviceGetCount", (any_function)device_count},
+    {"cuDevicePrimaryCtxGetState", (any_function)primary_state},
+    {"cuDevicePrimaryCtxRetain", (any_function)primary_retain},
+    {"cuDevicePrimaryCtxRelease", (any_function)primary_release},
+    {"cuCtxGetCurrent", (any_function)context_current},
+    {"cuCtxGetDevice", (any_function)context_device},
+    {"cuCtxGetId", (any_function)context_id},
+    {"cuCtxPushCurrent", (any_function)context_push},
+    {"cuCtxPopCurrent", (any_function)context_pop},
+    {"cuCtxSynchronize", (any_function)context_synchronize},
+    {"cuThreadExchangeStreamCaptureMode", (any_function)exchange_capture_mode},
+    {"cuStreamIsCapturing", (any_function)stream_is_capturing},
+    {"cuStreamGetId", (any_function)stream_id},
+    {"cuStreamGetCtx", (any_function)stream_context},
+    {"cuEventCreate", (any_function)event_create},
+    {"cuEventDestroy", (any_function)event_destroy},
+    {"cuEventRecord", (any_function)event_record},
+    {"cuEventQuery", (any_function)event_query},
+};
+
+/* An unknown name succeeds and gives NULL, as it does in CUDA 12. */
+static int find(const char *name, void **address)
+{
+    *address = NULL;
+    for (size_t i = 0; i < sizeof entries / sizeof entries[0]; i++) {
+        if (strcmp(entries[i].name, name) == 0)
+            memcpy(address, &entries[i].function, sizeof *address);
+    }
+    return 0;
+}
+
+static CUresult look_up(const char *name, void **address, int version, cuuint64_t flags,
+                        CUdriverProcAddressQueryResult *result)
+{
+    (void)version;
+    (void)flags;
+    CUresult error = DRIVER_CALL("cuGetProcAddress", find(name, address));
+    if (result && !error)
+        *result = *address ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+    return error;
+}
+
+#if CUDART_VERSION >= 12050
+cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **funcPtr,
+                                             unsigned cudaVersion, unsigned long long flags,
+                                             enum cudaDriverEntryPointQueryResult *driverStatus)
+{
+    (void)cudaVersion;
+#else
+cudaError_t cudaGetDriverEntryPoint(const char *symbol, void **funcPtr, unsigned long long flags,
+                                    enum cudaDriverEntryPointQueryResult *driverStatus)
+{
+#endif
+    (void)flags;
+    cudaError_t error = UNBOUND_CALL(find(symbol, funcPtr));
+    if (driverStatus && !error)
+        *driverStatus = *funcPtr ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+    return error;
+}

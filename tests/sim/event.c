@@ -1,0 +1,138 @@
+/* Events: each holds the marker of its latest record. */
+#include "internal.h"
+
+#include <stdlib.h>
+
+struct CUevent_st {
+    uint64_t context_id;
+    bool timed;
+    struct marker *marker;      /* NULL if never recorded, which counts as complete */
+    struct CUgraph_st *capture; /* of its latest record */
+};
+
+size_t sim_event_count;
+
+int sim_event_create(cudaEvent_t *event, unsigned flags)
+{
+    if (!sim_current())
+        return cudaErrorDeviceUninitialized;
+    *event = sim_calloc(sizeof **event);
+    (*event)->context_id = sim_current()->id;
+    (*event)->timed = !(flags & cudaEventDisableTiming);
+    sim_event_count++;
+    return 0;
+}
+
+int sim_event_destroy(cudaEvent_t event)
+{
+    sim_drop(event->marker);
+    free(event);
+    sim_event_count--;
+    return 0;
+}
+
+int sim_event_record(cudaEvent_t event, cudaStream_t stream)
+{
+    struct queue *queue;
+    int error = sim_resolve(stream, &queue);
+    if (error)
+        return error;
+    if (queue->context->id != event->context_id)
+        return cudaErrorInvalidResourceHandle;
+    struct marker *marker = NULL;
+    error = queue->capture ? 0 : sim_mark(queue, &marker);
+    if (error)
+        return error;
+    sim_drop(event->marker);
+    event->marker = marker;
+    event->capture = queue->capture;
+    return 0;
+}
+
+int sim_event_query(cudaEvent_t event)
+{
+    int error = event->capture ? cudaErrorCapturedEvent : sim_check_unsafe_call();
+    return !error && event->marker && !event->marker->reached ? cudaErrorNotReady : error;
+}
+
+static int synchronize(cudaEvent_t event)
+{
+    int error = sim_event_query(event);
+    if (error != cudaErrorNotReady)
+        return error;
+    struct marker *marker = event->marker; /* the event may be recorded again meanwhile */
+    marker->references++;
+    sim_await(marker);
+    sim_drop(marker);
+    return 0;
+}
+
+/* Waiting for a captured event joins its capture. A graph runs its nodes in the order captured. */
+static int wait_on_stream(cudaStream_t stream, cudaEvent_t event)
+{
+    struct queue *queue;
+    int error = sim_resolve(stream, &queue);
+    if (error)
+        return error;
+    for (struct queue *other = sim_queues; other && event->capture; other = other->next) {
+        if (other->capture == event->capture)
+            queue->capture = event->capture;
+    }
+    if (!event->marker)
+        return 0;
+    error = sim_check_not_capturing(queue);
+    if (!error)
+        error = sim_submit(queue, (struct op){.kind = OP_AWAIT, .marker = event->marker});
+    event->marker->references += !error;
+    return error;
+}
+
+static int elapsed(float *milliseconds, cudaEvent_t start, cudaEvent_t end)
+{
+    if (!start->timed || !end->timed || !start->marker || !end->marker)
+        return cudaErrorInvalidResourceHandle;
+    if (!start->marker->reached || !end->marker->reached)
+        return cudaErrorNotReady;
+    return ASSIGN(milliseconds, (float)(end->marker->milliseconds - start->marker->milliseconds));
+}
+
+cudaError_t cudaEventCreate(cudaEvent_t *event)
+{
+    return RUNTIME_CALL(sim_event_create(event, cudaEventDefault));
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags)
+{
+    return RUNTIME_CALL(sim_event_create(event, flags));
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event)
+{
+    return RUNTIME_CALL(sim_event_destroy(event));
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
+{
+    return RUNTIME_CALL(sim_event_record(event, stream));
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event)
+{
+    return UNBOUND_CALL(sim_event_query(event));
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event)
+{
+    return RUNTIME_CALL(synchronize(event));
+}
+
+cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end)
+{
+    return RUNTIME_CALL(elapsed(ms, start, end));
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags)
+{
+    (void)flags;
+    return RUNTIME_CALL(wait_on_stream(stream, event));
+}

@@ -1,0 +1,216 @@
+/* Stream capture, what ruins it, and graphs. */
+#include "internal.h"
+
+#include <stdlib.h>
+
+struct CUgraph_st {
+    struct op *first;
+    struct op *last;
+    enum cudaStreamCaptureMode mode;
+    pthread_t thread;
+    bool ruined;
+};
+
+struct CUgraphExec_st {
+    struct CUgraph_st graph;
+};
+
+static unsigned open_captures;
+static _Thread_local enum cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
+
+static int ruin(struct CUgraph_st *capture, int error)
+{
+    capture->ruined = true;
+    return error;
+}
+
+static bool forbids_this_thread(const struct CUgraph_st *capture)
+{
+    if (pthread_equal(capture->thread, pthread_self()))
+        return capture->mode != cudaStreamCaptureModeRelaxed;
+    return capture->mode == cudaStreamCaptureModeGlobal &&
+           thread_mode == cudaStreamCaptureModeGlobal;
+}
+
+int sim_check_unsafe_call(void)
+{
+    int error = 0;
+    if (!open_captures || thread_mode == cudaStreamCaptureModeRelaxed)
+        return 0;
+    for (struct queue *queue = sim_queues; queue; queue = queue->next) {
+        if (queue->capture && forbids_this_thread(queue->capture))
+            error = ruin(queue->capture, cudaErrorStreamCaptureUnsupported);
+    }
+    return error;
+}
+
+int sim_check_not_capturing(struct queue *queue)
+{
+    return queue->capture ? ruin(queue->capture, cudaErrorStreamCaptureUnsupported) : 0;
+}
+
+static struct CUgraph_st *find_capture(CUcontext context, bool blocking_only)
+{
+    for (struct queue *queue = sim_queues; queue && open_captures; queue = queue->next) {
+        if (queue->capture && queue->context == context && (queue->blocking || !blocking_only))
+            return queue->capture;
+    }
+    return NULL;
+}
+
+int sim_check_no_capture(CUcontext context, bool blocking_only)
+{
+    struct CUgraph_st *capture = find_capture(context, blocking_only);
+    int error = blocking_only ? cudaErrorStreamCaptureImplicit : cudaErrorStreamCaptureUnsupported;
+    return capture ? ruin(capture, error) : 0;
+}
+
+int sim_capture(struct CUgraph_st *graph, struct op op)
+{
+    if (graph->ruined)
+        return cudaErrorStreamCaptureInvalidated;
+    struct op *added = sim_calloc(sizeof *added);
+    *added = op;
+    added->next = NULL;
+    *(graph->first ? &graph->last->next : &graph->first) = added;
+    graph->last = added;
+    return 0;
+}
+
+int sim_capture_status(cudaStream_t stream, enum cudaStreamCaptureStatus *status)
+{
+    struct queue *queue;
+    int error = sim_resolve(stream, &queue);
+    if (error)
+        return error;
+    if (queue == queue->context->legacy && find_capture(queue->context, true))
+        return cudaErrorStreamCaptureImplicit;
+    if (!queue->capture)
+        return ASSIGN(status, cudaStreamCaptureStatusNone);
+    return ASSIGN(status, queue->capture->ruined ? cudaStreamCaptureStatusInvalidated
+                                                 : cudaStreamCaptureStatusActive);
+}
+
+int sim_exchange_capture_mode(enum cudaStreamCaptureMode *mode)
+{
+    enum cudaStreamCaptureMode before = thread_mode;
+    thread_mode = *mode;
+    *mode = before;
+    return 0;
+}
+
+static int destroy_graph(struct CUgraph_st *graph)
+{
+    if (!graph)
+        return cudaErrorInvalidValue;
+    while (graph->first) {
+        struct op *op = graph->first;
+        graph->first = op->next;
+        free(op);
+    }
+    free(graph);
+    return 0;
+}
+
+static int begin_capture(cudaStream_t stream, enum cudaStreamCaptureMode mode)
+{
+    struct queue *queue;
+    int error = sim_resolve(stream, &queue);
+    if (error)
+        return error;
+    if (queue == queue->context->legacy)
+        return cudaErrorStreamCaptureUnsupported;
+    if (queue->capture)
+        return cudaErrorIllegalState;
+    queue->capture = sim_calloc(sizeof *queue->capture);
+    queue->capture->mode = mode;
+    queue->capture->thread = pthread_self();
+    open_captures++;
+    return 0;
+}
+
+static int end_capture(cudaStream_t stream, cudaGraph_t *graph)
+{
+    struct queue *origin;
+    int error = sim_resolve(stream, &origin);
+    if (error || !origin->capture)
+        return error ? error : cudaErrorIllegalState;
+    *graph = origin->capture;
+    for (struct queue *queue = sim_queues; queue; queue = queue->next) {
+        if (queue->capture == *graph)
+            queue->capture = NULL;
+    }
+    open_captures--;
+    if (!(*graph)->ruined)
+        return 0;
+    destroy_graph(*graph);
+    *graph = NULL;
+    return cudaErrorStreamCaptureInvalidated;
+}
+
+static int instantiate(cudaGraphExec_t *executable, cudaGraph_t graph)
+{
+    if (!executable || !graph)
+        return cudaErrorInvalidValue;
+    *executable = sim_calloc(sizeof **executable);
+    for (const struct op *op = graph->first; op; op = op->next)
+        sim_capture(&(*executable)->graph, *op);
+    return 0;
+}
+
+static int launch(cudaGraphExec_t executable, cudaStream_t stream)
+{
+    struct queue *queue;
+    int error = sim_resolve(stream, &queue);
+    for (const struct op *op = executable->graph.first; op && !error; op = op->next)
+        error = sim_submit(queue, *op);
+    return error;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode)
+{
+    return RUNTIME_CALL(sim_exchange_capture_mode(mode));
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *pCaptureStatus)
+{
+    return RUNTIME_CALL(sim_capture_status(stream, pCaptureStatus));
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode)
+{
+    return RUNTIME_CALL(begin_capture(stream, mode));
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *pGraph)
+{
+    return RUNTIME_CALL(end_capture(stream, pGraph));
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t *pGraphExec, cudaGraph_t graph,
+                                 unsigned long long flags)
+{
+    (void)flags;
+    return RUNTIME_CALL(instantiate(pGraphExec, graph));
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *pGraphExec, cudaGraph_t graph,
+                                          unsigned long long flags)
+{
+    return cudaGraphInstantiate(pGraphExec, graph, flags);
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream)
+{
+    return RUNTIME_CALL(launch(graphExec, stream));
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph)
+{
+    return RUNTIME_CALL(destroy_graph(graph));
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graphExec)
+{
+    return RUNTIME_CALL(destroy_graph((struct CUgraph_st *)graphExec));
+}

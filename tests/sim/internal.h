@@ -1,0 +1,163 @@
+/*
+ * The simulator's insides. One mutex guards everything; it is held for the length of a call, except
+ * while the call waits, and by a stream's thread between its operations.
+ *
+ * Functions here give CUDA's error numbers, which the runtime and the driver share.
+ */
+#ifndef PINPOOL_TESTS_SIM_INTERNAL_H
+#define PINPOOL_TESTS_SIM_INTERNAL_H
+
+#include "sim.h"
+
+#pragma GCC visibility push(default)
+#include <cuda_runtime_api.h>
+#pragma GCC visibility pop
+
+#include <cuda.h>
+#include <pthread.h>
+#include <stdbool.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum { MAX_DEVICES = 16 };
+
+/* calls.c: the way in and out of every call. */
+
+extern pthread_mutex_t sim_mutex;
+extern pthread_cond_t sim_progress; /* broadcast when a wait may be over */
+extern unsigned sim_unpins_waiting; /* they stall every other call */
+extern _Thread_local bool sim_in_host_function;
+
+/* False if the call is to fail; sim_refusal then says how. Either way it must leave. */
+bool sim_enter(const char *call, bool binds_context);
+int sim_refusal(void);
+cudaError_t sim_leave_runtime(int error);
+CUresult sim_leave_driver(int error);
+/* For what would crash or hang on a real GPU. */
+_Noreturn void sim_crash(const char *reason);
+void *sim_calloc(size_t size);
+size_t sim_setting(const char *name, size_t otherwise);
+
+/* Most runtime calls give a thread that has no context the one of its current device. */
+#define RUNTIME_CALL(work) sim_leave_runtime(sim_enter(__func__, true) ? (work) : sim_refusal())
+#define UNBOUND_CALL(work) sim_leave_runtime(sim_enter(__func__, false) ? (work) : sim_refusal())
+#define ASSIGN(place, value) ((place) ? (*(place) = (value), 0) : (int)cudaErrorInvalidValue)
+
+/* device.c: each device has its primary context and no other. */
+
+struct CUctx_st {
+    int ordinal;
+    uint64_t id; /* 0 while there is no context */
+    unsigned references;
+    bool held_by_runtime;
+    struct queue *legacy;
+    size_t memory_used;
+};
+
+int sim_device_count(void);
+size_t sim_device_memory(void);
+CUcontext sim_device(int ordinal); /* NULL if there is no such device */
+CUcontext sim_current(void);       /* NULL if this thread has no context */
+void sim_bind_context(void);
+int sim_retain(int ordinal, CUcontext *context);
+int sim_release(int ordinal);
+int sim_push(CUcontext context);
+int sim_pop(CUcontext *context);
+int sim_synchronize_device(void);
+void sim_reset_devices(void);
+
+/* queue.c: a stream's work, and the thread that does it. */
+
+struct marker {
+    unsigned references;
+    bool reached;
+    double milliseconds;
+};
+
+enum op_kind { OP_COPY, OP_FILL, OP_HOST_FUNCTION, OP_MARK, OP_AWAIT };
+
+struct op {
+    struct op *next;
+    enum op_kind kind;
+    void *to;
+    const void *from;
+    size_t size;
+    int value;    /* to fill with; for a copy, bits to flip in its last byte */
+    void *staged; /* freed after the copy */
+    cudaHostFn_t function;
+    struct marker *marker;
+};
+
+struct queue {
+    struct queue *next;
+    CUcontext context;
+    uint64_t id;
+    bool blocking; /* ordered with the legacy stream */
+    struct op *first;
+    struct op *last;
+    struct CUgraph_st *capture;
+    pthread_cond_t work;
+    pthread_t thread;
+    bool has_thread;
+    bool closed;
+    bool finished;
+};
+
+extern struct queue *sim_queues;
+
+struct queue *sim_queue_open(CUcontext context, bool blocking);
+/* Its work goes on. */
+void sim_queue_close(struct queue *queue);
+void sim_queues_close_all(CUcontext context);
+/* Adds op to the queue or to its capture. */
+int sim_submit(struct queue *queue, struct op op);
+/* The queue is not capturing. The caller drops the marker. */
+int sim_mark(struct queue *queue, struct marker **marker);
+/* The caller holds a reference. */
+void sim_await(const struct marker *marker);
+void sim_drop(struct marker *marker);
+int sim_synchronize(struct queue *queue);
+void sim_await_device(CUcontext context);
+
+/* stream.c */
+
+int sim_resolve(cudaStream_t stream, struct queue **queue);
+int sim_stream_id(cudaStream_t stream, unsigned long long *id);
+int sim_stream_context(cudaStream_t stream, CUcontext *context);
+
+/* event.c */
+
+extern size_t sim_event_count;
+int sim_event_create(cudaEvent_t *event, unsigned flags);
+int sim_event_destroy(cudaEvent_t event);
+int sim_event_record(cudaEvent_t event, cudaStream_t stream);
+int sim_event_query(cudaEvent_t event);
+
+/* graph.c */
+
+/* What an open capture forbids to threads that are not in relaxed mode. Ruins it if so. */
+int sim_check_unsafe_call(void);
+/* What no capturing stream allows. */
+int sim_check_not_capturing(struct queue *queue);
+/* What no mode allows while any stream of the context captures. */
+int sim_check_no_capture(CUcontext context, bool blocking_only);
+int sim_capture(struct CUgraph_st *graph, struct op op);
+int sim_capture_status(cudaStream_t stream, enum cudaStreamCaptureStatus *status);
+int sim_exchange_capture_mode(enum cudaStreamCaptureMode *mode);
+
+/* memory.c */
+
+struct pin_rules {
+    size_t total_limit;
+    size_t call_limit;
+    bool misaligned;
+};
+
+extern struct pin_rules sim_pin_rules;
+extern size_t sim_pinned_bytes;
+
+/* The kind of memory that the whole range is in. Fails if the range leaves its allocation. */
+int sim_classify(const void *address, size_t size, enum cudaMemoryType *type);
+void sim_free_all(CUcontext context);
+
+#endif

@@ -1,0 +1,182 @@
+/* Pinned and device memory. Both are ordinary mappings, so a use after their release faults. */
+#include "internal.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#define MIB ((size_t)1 << 20)
+
+struct region {
+    struct region *next;
+    char *base;
+    size_t size;
+    void *raw;
+    enum cudaMemoryType type;
+    CUcontext context;
+};
+
+struct pin_rules sim_pin_rules = {SIZE_MAX, SIZE_MAX, false};
+size_t sim_pinned_bytes;
+static struct region *regions;
+
+static struct region *region_at(const void *address)
+{
+    struct region *region = regions;
+    while (region && (uintptr_t)address - (uintptr_t)region->base >= region->size)
+        region = region->next;
+    return region;
+}
+
+int sim_classify(const void *address, size_t size, enum cudaMemoryType *type)
+{
+    const struct region *region = region_at(address);
+    *type = region ? region->type : cudaMemoryTypeUnregistered;
+    if (!address ||
+        (region && size > region->size - (size_t)((const char *)address - region->base)))
+        return cudaErrorInvalidValue;
+    return 0;
+}
+
+static size_t *usage_of(enum cudaMemoryType type, CUcontext context)
+{
+    return type == cudaMemoryTypeHost ? &sim_pinned_bytes : &context->memory_used;
+}
+
+static size_t raw_size_of(size_t size)
+{
+    return size + 3 * MIB;
+}
+
+/* As on a real GPU, pins of 1 MiB or more are aligned to 2 MiB, and smaller ones only to 512. */
+static int allocate(void **pointer, size_t size, enum cudaMemoryType type)
+{
+    bool host = type == cudaMemoryTypeHost;
+    size_t limit = host ? sim_pin_rules.total_limit : sim_device_memory();
+    size_t *usage = usage_of(type, sim_current());
+    int error = pointer ? sim_check_unsafe_call() : cudaErrorInvalidValue;
+    if (error || size == 0)
+        return error ? error : ASSIGN(pointer, NULL);
+    if (size > SIZE_MAX / 2 || *usage + size > limit || (host && size > sim_pin_rules.call_limit))
+        return cudaErrorMemoryAllocation;
+    char *raw = mmap(NULL, raw_size_of(size), PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (raw == MAP_FAILED)
+        return cudaErrorMemoryAllocation;
+    char *base = raw + (-(uintptr_t)raw & (2 * MIB - 1));
+    if (host && (size < MIB || sim_pin_rules.misaligned))
+        base += 512;
+    struct region *region = sim_calloc(sizeof *region);
+    *region = (struct region){regions, base, size, raw, type, sim_current()};
+    regions = region;
+    *usage += size;
+    *pointer = base;
+    return 0;
+}
+
+static void discard(struct region *region)
+{
+    struct region **link = &regions;
+    while (*link != region)
+        link = &(*link)->next;
+    *link = region->next;
+    *usage_of(region->type, region->context) -= region->size;
+    munmap(region->raw, raw_size_of(region->size));
+    free(region);
+}
+
+static int release(void *pointer, enum cudaMemoryType type)
+{
+    int error = sim_check_unsafe_call();
+    if (error || !pointer)
+        return error;
+    struct region *region = region_at(pointer);
+    if (!region || region->base != pointer || region->type != type)
+        return cudaErrorInvalidValue;
+    sim_unpins_waiting += type == cudaMemoryTypeHost;
+    sim_await_device(region->context);
+    sim_unpins_waiting -= type == cudaMemoryTypeHost;
+    pthread_cond_broadcast(&sim_progress);
+    discard(region);
+    return 0;
+}
+
+void sim_free_all(CUcontext context)
+{
+    for (struct region *next = regions; next;) {
+        struct region *region = next;
+        next = region->next;
+        if (region->context == context)
+            discard(region);
+    }
+}
+
+static int device_pointer_of(void **device_pointer, void *host)
+{
+    const struct region *region = region_at(host);
+    if (!region || region->type != cudaMemoryTypeHost)
+        return cudaErrorInvalidValue;
+    return ASSIGN(device_pointer, host);
+}
+
+static int describe(struct cudaPointerAttributes *attributes, const void *pointer)
+{
+    const struct region *region = region_at(pointer);
+    *attributes = (struct cudaPointerAttributes){.device = cudaInvalidDeviceId};
+    if (!region)
+        return 0;
+    char *address = region->base + ((const char *)pointer - region->base);
+    attributes->type = region->type;
+    attributes->device = region->context->ordinal;
+    attributes->devicePointer = address;
+    attributes->hostPointer = region->type == cudaMemoryTypeHost ? address : NULL;
+    return 0;
+}
+
+static int report_memory(size_t *available, size_t *total)
+{
+    *total = sim_device_memory();
+    *available = *total - sim_current()->memory_used;
+    return 0;
+}
+
+cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned flags)
+{
+    (void)flags;
+    return RUNTIME_CALL(allocate(pHost, size, cudaMemoryTypeHost));
+}
+
+cudaError_t cudaMallocHost(void **ptr, size_t size)
+{
+    return RUNTIME_CALL(allocate(ptr, size, cudaMemoryTypeHost));
+}
+
+cudaError_t cudaFreeHost(void *ptr)
+{
+    return RUNTIME_CALL(release(ptr, cudaMemoryTypeHost));
+}
+
+cudaError_t cudaMalloc(void **devPtr, size_t size)
+{
+    return RUNTIME_CALL(allocate(devPtr, size, cudaMemoryTypeDevice));
+}
+
+cudaError_t cudaFree(void *devPtr)
+{
+    return RUNTIME_CALL(release(devPtr, cudaMemoryTypeDevice));
+}
+
+cudaError_t cudaHostGetDevicePointer(void **pDevice, void *pHost, unsigned flags)
+{
+    (void)flags;
+    return RUNTIME_CALL(device_pointer_of(pDevice, pHost));
+}
+
+cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *ptr)
+{
+    return UNBOUND_CALL(describe(attributes, ptr));
+}
+
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total)
+{
+    return RUNTIME_CALL(report_memory(free, total));
+}

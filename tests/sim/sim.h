@@ -1,0 +1,37 @@
+/*
+ * What a test can ask of the simulated CUDA runtime.
+ *
+ * The simulator exports one symbol beside CUDA's own, pinpool_sim. A program finds it with
+ * dlsym(RTLD_DEFAULT, "pinpool_sim"); on a real runtime that gives NULL.
+ *
+ * The environment sets the machine: PINPOOL_SIM_DEVICES (2; 0 is a host with no GPU) and
+ * PINPOOL_SIM_DEVICE_MIB (4096). PINPOOL_SIM_FAIL=NAME:N or =N fails the Nth call, as fail_call
+ * does. PINPOOL_SIM_FLIP=N flips one bit in the Nth copy to a device.
+ */
+#ifndef PINPOOL_TESTS_SIM_H
+#define PINPOOL_TESTS_SIM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* A call is named as CUDA names it, such as "cuEventRecord". NULL stands for any call. */
+struct pinpool_sim {
+    /* Makes the nth such call from now, counting from 1, give error and do nothing else. */
+    void (*fail_call)(const char *call, unsigned nth, int error);
+    /* Makes the next such call hang until resume. await_hang returns once it does. */
+    void (*hang)(const char *call);
+    void (*await_hang)(void);
+    void (*resume)(void);
+    /* Refuses pins past a total, or past a size in one call. */
+    void (*limit_pins)(size_t total, size_t per_call);
+    /* Aligns every later pin to 512 bytes and no more, which CUDA would be free to do. */
+    void (*misalign_pins)(void);
+    uint64_t (*calls_on_this_thread)(void);
+    size_t (*pinned_bytes)(void);
+    size_t (*events)(void);
+    int (*has_context)(int device);
+    /* Resets every device, so that a leak checker finds no thread of the simulator's. */
+    void (*join_streams)(void);
+};
+
+#endif

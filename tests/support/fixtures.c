@@ -1,0 +1,200 @@
+#include "support/fixtures.h"
+
+#include <semaphore.h>
+#include <stdlib.h>
+#include <time.h>
+
+static sem_t resumed;
+static bool stream_is_stopped;
+
+void expect_cuda_success(cudaError_t error, const char *file, int line, const char *call)
+{
+    if (error != cudaSuccess)
+        fail_at(file, line, "%s gave %s", call, cudaGetErrorName(error));
+}
+
+/* Destroy waits for pending blocks, and cudaFree for the device. */
+static void resume_if_stopped(void)
+{
+    if (stream_is_stopped)
+        resume_stream();
+}
+
+static void destroy_pool(void *pool)
+{
+    resume_if_stopped();
+    OK(pinpool_destroy(pool));
+}
+
+pinpool_pool *new_pool(const char *options)
+{
+    pinpool_pool *pool;
+    OK(pinpool_create(options, &pool));
+    defer(destroy_pool, pool);
+    return pool;
+}
+
+pinpool_stats stats_of(pinpool_pool *pool)
+{
+    pinpool_stats stats;
+    OK(pinpool_get_stats(pool, &stats, sizeof stats));
+    return stats;
+}
+
+void *must_alloc(pinpool_pool *pool, size_t size)
+{
+    void *block;
+    OK(pinpool_alloc(pool, size, &block));
+    REQUIRE(block != NULL);
+    return block;
+}
+
+static void free_block(void *block)
+{
+    OK(pinpool_free(block));
+}
+
+void *new_block(pinpool_pool *pool, size_t size)
+{
+    void *block = must_alloc(pool, size);
+    defer(free_block, block);
+    return block;
+}
+
+void *free_one_on(pinpool_pool *pool, size_t size, cudaStream_t stream)
+{
+    void *block = must_alloc(pool, size);
+    OK(pinpool_free_async(block, stream));
+    return block;
+}
+
+static void destroy_stream(void *stream)
+{
+    resume_if_stopped();
+    CUDA(cudaStreamDestroy(stream));
+}
+
+cudaStream_t new_stream(void)
+{
+    cudaStream_t stream;
+    CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    defer(destroy_stream, stream);
+    return stream;
+}
+
+static void free_device_memory(void *memory)
+{
+    resume_if_stopped();
+    CUDA(cudaFree(memory));
+}
+
+void *new_device_memory(size_t size)
+{
+    void *memory;
+    CUDA(cudaMalloc(&memory, size));
+    defer(free_device_memory, memory);
+    return memory;
+}
+
+bool all_bytes_are(const void *memory, size_t size, int value)
+{
+    const unsigned char *bytes = memory;
+    return bytes[0] == (unsigned char)value && memcmp(bytes, bytes + 1, size - 1) == 0;
+}
+
+bool device_bytes_are(const void *device_memory, size_t size, int value)
+{
+    void *copy = malloc(size);
+    REQUIRE(copy != NULL);
+    CUDA(cudaMemcpy(copy, device_memory, size, cudaMemcpyDeviceToHost));
+    bool same = all_bytes_are(copy, size, value);
+    free(copy);
+    return same;
+}
+
+static void wait_until_resumed(void *unused)
+{
+    (void)unused;
+    while (sem_wait(&resumed) != 0) {
+    }
+}
+
+__attribute__((constructor)) static void make_semaphore(void)
+{
+    sem_init(&resumed, 0, 0);
+}
+
+void stop_stream(cudaStream_t stream)
+{
+    REQUIRE(!stream_is_stopped);
+    stream_is_stopped = true;
+    CUDA(cudaLaunchHostFunc(stream, wait_until_resumed, NULL));
+}
+
+void resume_stream(void)
+{
+    stream_is_stopped = false;
+    sem_post(&resumed);
+}
+
+cudaStream_t new_stopped_stream(void)
+{
+    cudaStream_t stream = new_stream();
+    stop_stream(stream);
+    return stream;
+}
+
+void resume_and_finish(cudaStream_t stream)
+{
+    resume_stream();
+    CUDA(cudaStreamSynchronize(stream));
+}
+
+pthread_t start_thread(void *(*run)(void *), void *argument)
+{
+    pthread_t thread;
+    REQUIRE(pthread_create(&thread, NULL, run, argument) == 0);
+    return thread;
+}
+
+void *join_thread(pthread_t thread)
+{
+    void *result;
+    REQUIRE(pthread_join(thread, &result) == 0);
+    return result;
+}
+
+void sleep_ms(long milliseconds)
+{
+    nanosleep(&(struct timespec){milliseconds / 1000, milliseconds % 1000 * 1000000}, NULL);
+}
+
+static void *run_request(void *argument)
+{
+    struct request *request = argument;
+    request->status =
+        pinpool_alloc_ex(request->pool, request->size, 0, request->timeout_ms, &request->ptr);
+    request->returned = true;
+    return NULL;
+}
+
+void start_request(struct request *request)
+{
+    request->thread = start_thread(run_request, request);
+}
+
+void start_waiting_request(struct request *request)
+{
+    uint64_t before = stats_of(request->pool).total_waits;
+    start_request(request);
+    while (stats_of(request->pool).total_waits == before) {
+        REQUIRE(!request->returned);
+        sleep_ms(1);
+    }
+}
+
+pinpool_status finish_request(struct request *request)
+{
+    join_thread(request->thread);
+    return request->status;
+}

@@ -1,0 +1,52 @@
+/* Pools, streams and threads for tests. What new_ functions make is released after the test. */
+#ifndef PINPOOL_TESTS_FIXTURES_H
+#define PINPOOL_TESTS_FIXTURES_H
+
+#include "support/harness.h"
+
+#include <cuda_runtime_api.h>
+#include <pthread.h>
+
+#define CUDA(call) expect_cuda_success(call, __FILE__, __LINE__, #call)
+void expect_cuda_success(cudaError_t error, const char *file, int line, const char *call);
+
+pinpool_pool *new_pool(const char *options);
+pinpool_stats stats_of(pinpool_pool *pool);
+void *must_alloc(pinpool_pool *pool, size_t size);
+/* A block that stays live until the test is over. */
+void *new_block(pinpool_pool *pool, size_t size);
+/* Allocates a block and frees it on stream. Gives its address. */
+void *free_one_on(pinpool_pool *pool, size_t size, cudaStream_t stream);
+
+cudaStream_t new_stream(void);
+void *new_device_memory(size_t size);
+bool all_bytes_are(const void *memory, size_t size, int value);
+bool device_bytes_are(const void *device_memory, size_t size, int value);
+
+/* Holds a stream with a host function, until resume_stream. One stream at a time. */
+void stop_stream(cudaStream_t stream);
+void resume_stream(void);
+cudaStream_t new_stopped_stream(void);
+void resume_and_finish(cudaStream_t stream);
+
+pthread_t start_thread(void *(*run)(void *), void *argument);
+void *join_thread(pthread_t thread);
+void sleep_ms(long milliseconds);
+
+/* An allocation on a thread of its own. The caller sets the first three fields. */
+struct request {
+    pinpool_pool *pool;
+    size_t size;
+    int64_t timeout_ms;
+    pthread_t thread;
+    atomic_bool returned;
+    pinpool_status status;
+    void *ptr;
+};
+
+void start_request(struct request *request);
+/* Returns once the request is waiting in line. */
+void start_waiting_request(struct request *request);
+pinpool_status finish_request(struct request *request);
+
+#endif

@@ -1,0 +1,144 @@
+/* Runs the tests that were linked in, and reports them in TAP. */
+#include "support/harness.h"
+
+#include <dlfcn.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { MAX_TESTS = 512, MAX_CLEANUPS = 4096, TIMEOUT_SECONDS = 60 };
+
+const struct pinpool_sim *sim;
+
+static struct entry {
+    const TTest *test;
+    int runs;
+    bool needs_simulator;
+    char suite[64];
+} entries[MAX_TESTS];
+static size_t entry_count;
+
+static struct cleanup {
+    void (*run)(void *);
+    void *argument;
+} cleanups[MAX_CLEANUPS];
+static size_t cleanup_count;
+
+/* tests/contract/reuse.c is the suite "reuse". */
+void add_test(const TTest *test, int runs, bool needs_simulator)
+{
+    if (entry_count == MAX_TESTS)
+        abort();
+    struct entry *entry = &entries[entry_count++];
+    *entry = (struct entry){.test = test, .runs = runs, .needs_simulator = needs_simulator};
+    const char *name = strrchr(test->file, '/') + 1;
+    (void)snprintf(entry->suite, sizeof entry->suite, "%.*s", (int)strcspn(name, "."), name);
+}
+
+void fail_at(const char *file, int line, const char *format, ...)
+{
+    char message[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    _ck_assert_failed(file, line, message, NULL);
+    abort();
+}
+
+void expect_status(pinpool_status expected, pinpool_status actual, const char *file, int line,
+                   const char *call)
+{
+    if (actual != expected)
+        fail_at(file, line, "%s gave \"%s\", not \"%s\"; last error: %s", call,
+                pinpool_status_string(actual), pinpool_status_string(expected),
+                pinpool_last_error());
+}
+
+void expect_message(const char *part, const char *file, int line)
+{
+    if (!strstr(pinpool_last_error(), part))
+        fail_at(file, line, "\"%s\" is not in the message \"%s\"", part, pinpool_last_error());
+}
+
+void defer(void (*cleanup)(void *), void *argument)
+{
+    REQUIRE(cleanup_count < MAX_CLEANUPS);
+    cleanups[cleanup_count++] = (struct cleanup){cleanup, argument};
+}
+
+size_t random_below(uint64_t *seed, size_t limit)
+{
+    *seed = *seed * 6364136223846793005U + 1442695040888963407U;
+    return (size_t)(*seed >> 24) % limit;
+}
+
+/* So every test is also a test that nothing is left behind. */
+static void clean_up(void)
+{
+    while (cleanup_count > 0) {
+        struct cleanup *cleanup = &cleanups[--cleanup_count];
+        cleanup->run(cleanup->argument);
+    }
+    OK(pinpool_shutdown());
+    if (sim) {
+        ck_assert_uint_eq(sim->pinned_bytes(), 0);
+        ck_assert_uint_eq(sim->events(), 0);
+        sim->join_streams();
+    }
+}
+
+static bool is_chosen(const char *variable, const char *name)
+{
+    const char *chosen = getenv(variable);
+    return !chosen || strcmp(chosen, name) == 0;
+}
+
+/* Gives the number of failures. */
+static int run_entry(const struct entry *entry, int *number)
+{
+    Suite *suite = suite_create(entry->suite);
+    TCase *test_case = tcase_create(entry->test->name);
+    tcase_set_timeout(test_case, TIMEOUT_SECONDS);
+    tcase_add_checked_fixture(test_case, NULL, clean_up);
+    tcase_add_loop_test(test_case, entry->test, 0, entry->runs);
+    suite_add_tcase(suite, test_case);
+    static SRunner *runner; /* static, so that the child's copy does not count as a leak */
+    runner = srunner_create(suite);
+    srunner_run_all(runner, CK_SILENT);
+    TestResult **results = srunner_results(runner);
+    for (int i = 0; i < srunner_ntests_run(runner); i++) {
+        bool passed = tr_rtype(results[i]) == CK_PASS;
+        printf("%s %d - %s: %s", passed ? "ok" : "not ok", ++*number, entry->suite,
+               entry->test->name);
+        printf(entry->runs > 1 ? " [%d]\n" : "\n", i);
+        if (!passed)
+            printf("# %s:%d: %s\n", tr_lfile(results[i]), tr_lno(results[i]), tr_msg(results[i]));
+    }
+    int failures = srunner_ntests_failed(runner);
+    free(results);
+    srunner_free(runner);
+    return failures;
+}
+
+int main(void)
+{
+    sim = dlsym(RTLD_DEFAULT, "pinpool_sim");
+    (void)setvbuf(stdout, NULL, _IOLBF, 0);
+    unsetenv("PINPOOL_CONF");
+    printf("# on %s\n", sim ? "the simulated runtime" : "the real CUDA runtime");
+    int number = 0;
+    int failures = 0;
+    for (const struct entry *entry = entries; entry < entries + entry_count; entry++) {
+        if (!is_chosen("CK_RUN_SUITE", entry->suite) ||
+            !is_chosen("CK_RUN_CASE", entry->test->name))
+            continue;
+        if (entry->needs_simulator && !sim)
+            printf("ok %d - %s: %s # SKIP needs the simulator\n", ++number, entry->suite,
+                   entry->test->name);
+        else
+            failures += run_entry(entry, &number);
+    }
+    printf("1..%d\n", number);
+    return failures > 0 || number == 0;
+}
