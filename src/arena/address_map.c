@@ -32,42 +32,63 @@ bool pp_map_prepare(const char *base, size_t size)
     return true;
 }
 
-/* Skipping a needless store keeps an untouched page of the leaf out of memory. */
-static void set_entry(map_entry *entry, char *value)
+static map_entry *entry_at(uintptr_t address, unsigned shift)
 {
-    /* Release: a lookup that finds the entry finds its descriptor initialized. */
-    if (LOAD_RELAXED(entry) != value)
-        atomic_store_explicit(entry, value, memory_order_release);
+    struct map_leaf *leaf = pp_map_root[address >> MAP_LEAF_SHIFT];
+    map_entry *tier = shift == PAGE_SHIFT       ? leaf->pages
+                      : shift == MAP_SPAN_SHIFT ? leaf->spans
+                                                : leaf->granules;
+    return &tier[(uint32_t)address >> shift];
 }
 
-static void set_range(const char *base, size_t size, char *value)
+/* Sets the entries of one tier from start, which is on its boundary, to end. */
+static void set_entries(uintptr_t start, uintptr_t end, unsigned shift, void *value)
 {
-    uintptr_t end = (uintptr_t)base + size;
-    for (uintptr_t at = (uintptr_t)base; at < end;) {
-        struct map_leaf *leaf = pp_map_root[at >> MAP_LEAF_SHIFT];
-        uintptr_t stop = min_size(round_up(at + 1, GRANULE_BYTES), end);
-        bool whole = value && stop - at == GRANULE_BYTES;
-        /* If this range has only a part of the granule, no live block has all of it. */
-        set_entry(&leaf->granules[(uint32_t)at >> GRANULE_SHIFT], whole ? value : NULL);
-        for (; !whole && at < stop; at += PAGE_BYTES)
-            set_entry(&leaf->pages[(uint32_t)at >> PAGE_SHIFT], value);
-        at = stop;
+    for (uintptr_t at = start; at < end; at += (uintptr_t)1 << shift) {
+        map_entry *entry = entry_at(at, shift);
+        /*
+         * Release: a lookup that finds the entry finds its descriptor initialized. Skipping a
+         * needless store keeps an untouched page of the leaf out of memory.
+         */
+        if (LOAD_RELAXED(entry) != value)
+            atomic_store_explicit(entry, value, memory_order_release);
     }
+}
+
+/* Sets the two ends of the range that the coarser tier cannot cover, and cuts them off. */
+static void set_ends(uintptr_t *start, uintptr_t *end, unsigned shift, unsigned coarser,
+                     void *value)
+{
+    uintptr_t inner_start = min_size(round_up(*start, (size_t)1 << coarser), *end);
+    uintptr_t inner_end = max_size(*end >> coarser << coarser, inner_start);
+    set_entries(*start, inner_start, shift, value);
+    set_entries(inner_end, *end, shift, value);
+    *start = inner_start;
+    *end = inner_end;
 }
 
 void pp_map_set_block(const char *base, size_t size, struct block *block)
 {
-    set_range(base, size, (char *)block);
+    uintptr_t start = (uintptr_t)base;
+    uintptr_t end = start + size;
+    set_entries(start, start + 1, PAGE_SHIFT, block);
+    set_ends(&start, &end, PAGE_SHIFT, MAP_SPAN_SHIFT, block);
+    set_ends(&start, &end, MAP_SPAN_SHIFT, GRANULE_SHIFT, block);
+    set_entries(start, end, GRANULE_SHIFT, block);
 }
 
 void pp_map_set_slab(const char *base, size_t size, struct slab *slab)
 {
-    set_range(base, size, (char *)slab + MAP_SLAB_TAG);
+    set_entries((uintptr_t)base, (uintptr_t)base + size, PAGE_SHIFT, (char *)slab + MAP_SLAB_TAG);
 }
 
+/* A coarse entry is only ever set by a block that covers it, so a shared one is NULL already. */
 void pp_map_clear(const char *base, size_t size)
 {
-    set_range(base, size, NULL);
+    static const unsigned shifts[] = {PAGE_SHIFT, MAP_SPAN_SHIFT, GRANULE_SHIFT};
+    for (size_t i = 0; i < ARRAY_LENGTH(shifts); i++)
+        set_entries(round_up((uintptr_t)base, (size_t)1 << shifts[i]), (uintptr_t)base + size,
+                    shifts[i], NULL);
 }
 
 void pp_map_release(void)

@@ -1,8 +1,9 @@
 /*
  * Takes any address to its block, with no lock. One map serves every pool.
  *
- * A leaf covers 4 GiB, with an entry for each page and one for each 2 MiB granule. A block that
- * covers a whole granule sets only that entry, so marking a gigabyte costs a few hundred stores.
+ * A leaf covers 4 GiB in three tiers, with an entry for each page, each 64 KiB and each 2 MiB. A
+ * block marks its first page, so that a free reads one entry, and the rest of itself in the
+ * coarsest tiers that fit, so that marking costs under 100 stores and one more for each 2 MiB.
  * Leaves are address space until they are written, and stay until pinpool_shutdown.
  *
  * A free leaves its entries as they are. An entry is therefore only a candidate, which the lookup
@@ -16,14 +17,18 @@
 #define MAP_ADDRESS_BITS 48
 #define MAP_LEAF_SHIFT 32
 #define MAP_LEAVES ((size_t)1 << (MAP_ADDRESS_BITS - MAP_LEAF_SHIFT))
+#define MAP_SPAN_SHIFT 16
 #define MAP_SLAB_TAG 1
 
 /* A block's address, or one byte past a slab's. */
 typedef _Atomic(char *) map_entry;
 
+#define MAP_ENTRIES(shift) ((size_t)1 << (MAP_LEAF_SHIFT - (shift)))
+
 struct map_leaf {
-    map_entry granules[(size_t)1 << (MAP_LEAF_SHIFT - GRANULE_SHIFT)];
-    map_entry pages[(size_t)1 << (MAP_LEAF_SHIFT - PAGE_SHIFT)];
+    map_entry pages[MAP_ENTRIES(PAGE_SHIFT)];
+    map_entry spans[MAP_ENTRIES(MAP_SPAN_SHIFT)];
+    map_entry granules[MAP_ENTRIES(GRANULE_SHIFT)];
 };
 
 extern _Atomic(struct map_leaf *) pp_map_root[MAP_LEAVES] __attribute__((visibility("hidden")));
@@ -40,23 +45,7 @@ void pp_map_release(void);
 /* The most memory that the entries for so many pinned bytes take. */
 static inline size_t map_bytes_for(size_t pinned_bytes)
 {
-    return pinned_bytes / PAGE_BYTES * sizeof(map_entry);
-}
-
-static ALWAYS_INLINE struct block *map_candidate(const void *address)
-{
-    uintptr_t bits = (uintptr_t)address;
-    if (UNLIKELY(bits >> MAP_ADDRESS_BITS))
-        return NULL;
-    struct map_leaf *leaf = pp_map_root[bits >> MAP_LEAF_SHIFT];
-    if (UNLIKELY(!leaf))
-        return NULL;
-    char *entry = leaf->granules[(uint32_t)bits >> GRANULE_SHIFT];
-    if (!entry)
-        entry = leaf->pages[(uint32_t)bits >> PAGE_SHIFT];
-    if ((uintptr_t)entry & MAP_SLAB_TAG)
-        return slab_slot_at((struct slab *)(void *)(entry - MAP_SLAB_TAG), address);
-    return (struct block *)(void *)entry;
+    return pinned_bytes / (((size_t)1 << MAP_LEAF_SHIFT) / sizeof(struct map_leaf));
 }
 
 /* A live block as one lookup saw it. The fields are true if block_still_live says so afterwards. */
@@ -67,15 +56,43 @@ struct sighting {
     size_t size;
 };
 
-static ALWAYS_INLINE bool map_find_live(const void *address, struct sighting *seen)
+static ALWAYS_INLINE struct map_leaf *map_leaf_of(const void *address)
 {
-    seen->block = map_candidate(address);
+    uintptr_t index = (uintptr_t)address >> MAP_LEAF_SHIFT;
+    return LIKELY(index < MAP_LEAVES) ? pp_map_root[index] : NULL;
+}
+
+static ALWAYS_INLINE bool map_try_entry(char *entry, const void *address, struct sighting *seen)
+{
+    if ((uintptr_t)entry & MAP_SLAB_TAG)
+        seen->block = slab_slot_at((struct slab *)(void *)(entry - MAP_SLAB_TAG), address);
+    else
+        seen->block = (struct block *)(void *)entry;
     if (UNLIKELY(!seen->block))
         return false;
     seen->state = seen->block->state;
     seen->base = block_base(seen->block);
     seen->size = block_size(seen->block);
     return (seen->state & BLOCK_LIVE) && (uintptr_t)address - (uintptr_t)seen->base < seen->size;
+}
+
+/* The live block that starts at address. */
+static ALWAYS_INLINE bool map_find_base(const void *address, struct sighting *seen)
+{
+    struct map_leaf *leaf = map_leaf_of(address);
+    uint32_t offset = (uint32_t)(uintptr_t)address;
+    return leaf && map_try_entry(leaf->pages[offset >> PAGE_SHIFT], address, seen) &&
+           seen->base == address;
+}
+
+/* The live block that address is in. */
+static inline bool map_find_live(const void *address, struct sighting *seen)
+{
+    struct map_leaf *leaf = map_leaf_of(address);
+    uint32_t offset = (uint32_t)(uintptr_t)address;
+    return leaf && (map_try_entry(leaf->pages[offset >> PAGE_SHIFT], address, seen) ||
+                    map_try_entry(leaf->spans[offset >> MAP_SPAN_SHIFT], address, seen) ||
+                    map_try_entry(leaf->granules[offset >> GRANULE_SHIFT], address, seen));
 }
 
 #endif

@@ -13,7 +13,7 @@ static struct slab *slab_at(struct list *node)
 static void init_arena(struct arena *arena)
 {
     *arena = (struct arena){.metadata_bytes = sizeof *arena};
-    pp_lock_init(&arena->lock, RANK_ARENA);
+    spin_init(&arena->lock, RANK_ARENA);
     for (size_t i = 0; i < SMALL_CLASSES; i++) {
         list_init(&arena->bins[i].open);
         list_init(&arena->bins[i].full);
@@ -31,7 +31,6 @@ static void destroy_arena(struct arena *arena)
             free(slab_at(node));
         free(bin->empty);
     }
-    pp_lock_destroy(&arena->lock);
 }
 
 /* Needs the arena's lock. Leaves bin->empty NULL if the heap has no run for a slab. */
@@ -138,11 +137,11 @@ pinpool_status pp_arenas_take_small(struct arena_set *set, unsigned home, unsign
     struct arena *arena = &set->arenas[home];
     struct bin *bin = &arena->bins[size_class];
     pinpool_status status = PINPOOL_OK;
-    lock_acquire(&arena->lock);
+    spin_acquire(&arena->lock);
     if (list_is_empty(&bin->open) && !bin->empty)
         status = add_empty_slab(&set->heap, arena, size_class);
     *blocks = take_slots(arena, bin, most);
-    lock_release(&arena->lock);
+    spin_release(&arena->lock);
     return status;
 }
 
@@ -150,9 +149,9 @@ struct block *pp_arenas_borrow_small(struct arena_set *set, unsigned size_class,
 {
     struct block *blocks = NULL;
     for (struct arena *arena = set->arenas; arena < set->arenas + set->count && !blocks; arena++) {
-        lock_acquire(&arena->lock);
+        spin_acquire(&arena->lock);
         blocks = take_slots(arena, &arena->bins[size_class], most);
-        lock_release(&arena->lock);
+        spin_release(&arena->lock);
     }
     return blocks;
 }
@@ -179,9 +178,9 @@ void pp_arenas_give(struct arena_set *set, struct block *block)
         return;
     }
     struct arena *arena = slab_of(block)->arena;
-    lock_acquire(&arena->lock);
+    spin_acquire(&arena->lock);
     give_slot(&set->heap, block);
-    lock_release(&arena->lock);
+    spin_release(&arena->lock);
 }
 
 void pp_arenas_give_list(struct arena_set *set, struct block *blocks)
@@ -196,10 +195,10 @@ void pp_arenas_give_list(struct arena_set *set, struct block *blocks)
 void pp_arenas_purge(struct arena_set *set)
 {
     for (struct arena *arena = set->arenas; arena < set->arenas + set->count; arena++) {
-        lock_acquire(&arena->lock);
+        spin_acquire(&arena->lock);
         for (size_t i = 0; i < SMALL_CLASSES; i++)
             release_empty_slab(&set->heap, arena, &arena->bins[i]);
-        lock_release(&arena->lock);
+        spin_release(&arena->lock);
     }
 }
 
@@ -207,10 +206,10 @@ struct heap_usage pp_arenas_usage(struct arena_set *set)
 {
     struct heap_usage usage = pp_heap_usage(&set->heap);
     for (struct arena *arena = set->arenas; arena < set->arenas + set->count; arena++) {
-        lock_acquire(&arena->lock);
+        spin_acquire(&arena->lock);
         usage.free_bytes += arena->free_bytes;
         usage.metadata_bytes += arena->metadata_bytes;
-        lock_release(&arena->lock);
+        spin_release(&arena->lock);
     }
     return usage;
 }

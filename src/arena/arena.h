@@ -16,7 +16,7 @@ struct bin {
 };
 
 struct arena {
-    _Alignas(CACHE_LINE) struct lock lock; /* RANK_ARENA: guards the rest, and the slabs */
+    _Alignas(CACHE_LINE) struct spinlock lock; /* RANK_ARENA: guards the rest, and the slabs */
     struct bin bins[SMALL_CLASSES];
     size_t free_bytes;
     size_t metadata_bytes;

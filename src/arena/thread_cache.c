@@ -6,6 +6,9 @@
 /* Guards all_sets and each set's list, and makes its holder the only visitor to any cache. */
 static struct lock registry_lock = LOCK_INITIALIZER(RANK_CACHES);
 static struct list all_sets = {&all_sets, &all_sets};
+static uint64_t last_serial;
+
+_Thread_local struct recent_cache pp_recent_cache;
 
 static struct thread_cache *cache_at(struct list *node)
 {
@@ -40,6 +43,7 @@ static struct cache_set *set_with_my_cache(const struct thread_cache *cache)
 static void at_thread_exit(void *value)
 {
     struct thread_cache *cache = value;
+    pp_recent_cache = (struct recent_cache){0};
     lock_acquire(&registry_lock);
     struct cache_set *set = set_with_my_cache(cache);
     if (set) {
@@ -59,6 +63,7 @@ void pp_caches_init(struct cache_set *set, struct arena_set *arenas)
     set->has_key = pthread_key_create(&set->key, at_thread_exit) == 0;
     list_init(&set->caches);
     lock_acquire(&registry_lock);
+    set->serial = ++last_serial;
     list_push_back(&all_sets, &set->link);
     lock_release(&registry_lock);
 }
@@ -148,6 +153,7 @@ void pp_caches_forget_all(void)
 {
     pp_lock_init(&registry_lock, RANK_CACHES);
     list_init(&all_sets);
+    pp_recent_cache = (struct recent_cache){0};
 }
 
 /* Cuts off the oldest large blocks, so that one more of this capacity fits. */

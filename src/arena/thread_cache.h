@@ -42,6 +42,7 @@ struct thread_cache {
 
 /* The caches of one pool. One lock in thread_cache.c guards the lists of every set. */
 struct cache_set {
+    uint64_t serial; /* never 0, and never reused */
     pthread_key_t key;
     bool has_key; /* a process has only so many; without one, threads go to the arenas */
     struct arena_set *arenas;
@@ -63,9 +64,30 @@ size_t pp_caches_sum(struct cache_set *set, uint64_t sums[COUNTERS]);
 /* In a forked child: the inherited sets belong to threads that are gone. */
 void pp_caches_forget_all(void);
 
+/*
+ * The cache that this thread used last. Reading it needs no call, which makes a hit a fifth
+ * cheaper. The price is static TLS, of which a dlopen has little: keep the library's TLS tiny.
+ */
+extern _Thread_local struct recent_cache {
+    uint64_t serial;
+    struct thread_cache *cache;
+} pp_recent_cache __attribute__((visibility("hidden"), tls_model("initial-exec")));
+
+/* If so, it is pp_recent_cache.cache. Never true of a set inherited through fork. */
+static inline bool caches_mine_is_recent(const struct cache_set *set)
+{
+    return pp_recent_cache.serial == set->serial;
+}
+
+/* NULL if this thread has none. */
 static inline struct thread_cache *caches_mine(const struct cache_set *set)
 {
-    return LIKELY(set->has_key) ? pthread_getspecific(set->key) : NULL;
+    if (LIKELY(caches_mine_is_recent(set)))
+        return pp_recent_cache.cache;
+    struct thread_cache *cache = set->has_key ? pthread_getspecific(set->key) : NULL;
+    if (cache)
+        pp_recent_cache = (struct recent_cache){set->serial, cache};
+    return cache;
 }
 
 /* mine may be NULL. Release: whoever reads the new count sees all that this thread did before. */

@@ -3,22 +3,62 @@
 #include "base/util.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 
+enum { MESSAGE_BYTES = 512 };
+
+/* The text is on the heap because the library's TLS is static, and a dlopen has little of that. */
 static _Thread_local struct {
     const char *unknown_pointer_call; /* set while the message is still to be formatted */
     const void *unknown_pointer;
-    char message[512];
-} last;
+    char *message;
+    bool failed;
+} last __attribute__((tls_model("initial-exec")));
+
+static pthread_key_t thread_exit_key;
+static bool have_key;
+
+static void at_thread_exit(void *unused)
+{
+    (void)unused;
+    pp_error_release();
+}
+
+static void create_key(void)
+{
+    have_key = pthread_key_create(&thread_exit_key, at_thread_exit) == 0;
+}
+
+void pp_error_setup(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, create_key);
+}
+
+void pp_error_release(void)
+{
+    free(last.message);
+    last.message = NULL;
+    last.unknown_pointer_call = NULL;
+    last.failed = false;
+}
 
 void pp_error_set(const char *format, ...)
 {
+    last.unknown_pointer_call = NULL;
+    last.failed = true;
+    pp_error_setup();
+    if (!last.message && have_key && pthread_setspecific(thread_exit_key, &last) == 0)
+        last.message = malloc(MESSAGE_BYTES);
+    if (!last.message)
+        return;
     va_list arguments;
     va_start(arguments, format);
-    (void)vsnprintf(last.message, sizeof last.message, format, arguments);
+    (void)vsnprintf(last.message, MESSAGE_BYTES, format, arguments);
     va_end(arguments);
-    last.unknown_pointer_call = NULL;
 }
 
 pinpool_status pp_error_unknown_pointer(const char *call, const void *pointer)
@@ -34,7 +74,9 @@ const char *pinpool_last_error(void)
         pp_error_set("%s: %p is in no live block: it is freed already, or it did not come from "
                      "pinpool_alloc",
                      last.unknown_pointer_call, last.unknown_pointer);
-    return last.message;
+    if (last.message)
+        return last.message;
+    return last.failed ? "out of host memory, even for this message" : "";
 }
 
 const char *pinpool_status_string(pinpool_status status)

@@ -4,6 +4,10 @@
 
 #include <pinpool.h>
 
+/* Takes the thread key that messages need, before pools can use the keys up. */
+void pp_error_setup(void);
+/* Frees this thread's message, as its exit would. */
+void pp_error_release(void);
 void pp_error_set(const char *format, ...) __attribute__((format(printf, 1, 2), cold));
 /* Sets the message and evaluates to status. */
 #define FAIL(status, ...) (pp_error_set(__VA_ARGS__), (status))

@@ -1,5 +1,7 @@
 #include "base/lock.h"
 
+#include "base/clock.h"
+
 void pp_lock_init(struct lock *lock, enum lock_rank rank)
 {
     pthread_mutexattr_t attributes;
@@ -16,6 +18,23 @@ void pp_lock_init(struct lock *lock, enum lock_rank rank)
 void pp_lock_destroy(struct lock *lock)
 {
     pthread_mutex_destroy(&lock->mutex);
+}
+
+static void relax_processor(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+void pp_spin_wait(struct spinlock *lock)
+{
+    for (int spins = 0; spins < 100 && LOAD_RELAXED(&lock->held); spins++)
+        relax_processor();
+    for (struct backoff backoff = {0}; LOAD_RELAXED(&lock->held);)
+        pp_backoff_pause(&backoff, NO_DEADLINE);
 }
 
 #ifdef PINPOOL_ASSERTIONS

@@ -1,4 +1,10 @@
-/* Ranked mutexes. With assertions on, the order is checked at every acquisition. */
+/*
+ * Ranked locks. With assertions on, the order is checked at every acquisition.
+ *
+ * A lock is a mutex, for sections that may take long. A spinlock is for those of well under a
+ * microsecond: its release is a plain store, which halves the cost of a pair. A thread that cannot
+ * get one soon yields and then sleeps, so a holder that was preempted gets to run.
+ */
 #ifndef PINPOOL_BASE_LOCK_H
 #define PINPOOL_BASE_LOCK_H
 
@@ -26,6 +32,11 @@ enum lock_rank {
 
 struct lock {
     pthread_mutex_t mutex;
+    enum lock_rank rank;
+};
+
+struct spinlock {
+    atomic_bool held;
     enum lock_rank rank;
 };
 
@@ -65,6 +76,28 @@ static inline void lock_release(struct lock *lock)
 {
     pp_lock_note_release(lock->rank);
     pthread_mutex_unlock(&lock->mutex);
+}
+
+void pp_spin_wait(struct spinlock *lock);
+
+static inline void spin_init(struct spinlock *lock, enum lock_rank rank)
+{
+    atomic_init(&lock->held, false);
+    lock->rank = rank;
+}
+
+static inline void spin_acquire(struct spinlock *lock)
+{
+    pp_lock_note_acquire(lock->rank);
+    while (UNLIKELY(atomic_exchange(&lock->held, true)))
+        pp_spin_wait(lock);
+}
+
+static inline void spin_release(struct spinlock *lock)
+{
+    pp_lock_note_release(lock->rank);
+    /* Release: the next holder sees this one's writes. */
+    atomic_store_explicit(&lock->held, false, memory_order_release);
 }
 
 #endif

@@ -249,6 +249,12 @@ pinpool_status pp_pool_miss(pinpool_pool *pool, size_t size, size_t alignment, i
         .timeout_ms = timeout_ms,
         .uses_in_flight = true,
     };
+    /*
+     * Best fit needs to know what is free. Without this, a repeated step starts in the gaps
+     * between its last blocks, lands differently each time, and now and then needs another chunk.
+     */
+    if (request.shape.size_class == LARGE_CLASS)
+        pp_tracker_refresh(&pool->tracker);
     if (pool->waiters.count == 0)
         status = take_nearby(&request);
     if (!is_settled(&request, status))

@@ -21,8 +21,9 @@ static void enter_child(void)
     pp_caches_forget_all();
 }
 
-static void watch_forks(void)
+static void set_up_process(void)
 {
+    pp_error_setup();
     (void)pthread_atfork(NULL, NULL, enter_child);
 }
 
@@ -32,7 +33,7 @@ static pinpool_status begin_call(const char *call, pinpool_pool **pool)
     if (!pool)
         return FAIL(PINPOOL_ERR_INVALID, "%s: the place for the pool is NULL", call);
     *pool = NULL;
-    pthread_once(&once, watch_forks);
+    pthread_once(&once, set_up_process);
     return PINPOOL_OK;
 }
 
@@ -130,6 +131,8 @@ pinpool_status pinpool_shutdown(void)
     pinpool_status status = pinpool_destroy(pool);
     if (pool_count == 0)
         pp_map_release();
+    if (status == PINPOOL_OK)
+        pp_error_release();
     return status;
 }
 

@@ -9,22 +9,19 @@ static void notify_waiters(pinpool_pool *pool)
         pp_waiters_notify(&pool->waiters);
 }
 
-static NOINLINE void recycle_slowly(pinpool_pool *pool, struct thread_cache *cache,
-                                    struct block *block)
+/* A block cached just as a waiter arrives is not lost: every attempt drains the caches. */
+static ALWAYS_INLINE bool may_cache(const pinpool_pool *pool)
 {
-    if (cache && pool->waiters.count == 0)
-        pp_cache_overflow(&pool->caches, cache, block);
-    else
-        pp_arenas_give(&pool->arenas, block);
-    notify_waiters(pool);
+    return LOAD_RELAXED(&pool->waiters.count) == 0;
 }
 
-/* A block cached just as a waiter arrives is not lost: every attempt drains the caches. */
-static ALWAYS_INLINE void recycle(pinpool_pool *pool, struct thread_cache *cache,
-                                  struct block *block)
+static void recycle(pinpool_pool *pool, struct thread_cache *cache, struct block *block)
 {
-    if (UNLIKELY(!cache || LOAD_RELAXED(&pool->waiters.count) > 0 || !cache_push(cache, block)))
-        recycle_slowly(pool, cache, block);
+    if (!cache || !may_cache(pool))
+        pp_arenas_give(&pool->arenas, block);
+    else if (!cache_push(cache, block))
+        pp_cache_overflow(&pool->caches, cache, block);
+    notify_waiters(pool);
 }
 
 void pp_pool_end_use(pinpool_pool *pool, struct block *block, uint64_t hold)
@@ -45,28 +42,42 @@ void pp_pool_end_use(pinpool_pool *pool, struct block *block, uint64_t hold)
         recycle(pool, cache, block);
 }
 
-static NOINLINE void withhold(pinpool_pool *pool, struct thread_cache *cache, uint64_t state,
-                              size_t size)
+static ALWAYS_INLINE pinpool_status count_free(pinpool_pool *pool, struct thread_cache *cache,
+                                               size_t size)
 {
-    caches_count(&pool->caches, cache, state & BLOCK_HELD ? COUNT_HELD_BYTES : COUNT_PENDING_BYTES,
-                 size);
-    notify_waiters(pool);
+    caches_count(&pool->caches, cache, COUNT_LIVE_BYTES, -size);
+    /* Last: from here on another thread may destroy the pool. */
+    caches_count(&pool->caches, cache, COUNT_FREES, 1);
+    return PINPOOL_OK;
+}
+
+/* This thread has just cleared the live bit of state. If uses remain, the block is theirs now. */
+static NOINLINE pinpool_status finish_free(pinpool_pool *pool, struct block *block, uint64_t state,
+                                           size_t size)
+{
+    struct thread_cache *cache = caches_mine(&pool->caches);
+    if (state & (BLOCK_USES | BLOCK_HELD)) {
+        caches_count(&pool->caches, cache,
+                     state & BLOCK_HELD ? COUNT_HELD_BYTES : COUNT_PENDING_BYTES, size);
+        notify_waiters(pool);
+    } else {
+        recycle(pool, cache, block);
+    }
+    return count_free(pool, cache, size);
 }
 
 static ALWAYS_INLINE pinpool_status free_block(struct sighting seen, const char *call)
 {
     pinpool_pool *pool = seen.block->pool;
-    struct thread_cache *cache = caches_mine(&pool->caches);
+    if (UNLIKELY(pool_is_inherited(pool)))
+        return PINPOOL_OK;
     if (UNLIKELY(!block_change_if_live(seen.block, &seen.state, -BLOCK_LIVE)))
         return pp_error_unknown_pointer(call, seen.base);
-    if (LIKELY(!(seen.state & (BLOCK_USES | BLOCK_HELD))))
-        recycle(pool, cache, seen.block);
-    else
-        withhold(pool, cache, seen.state, seen.size);
-    caches_count(&pool->caches, cache, COUNT_LIVE_BYTES, -seen.size);
-    /* Last: from here on another thread may destroy the pool. */
-    caches_count(&pool->caches, cache, COUNT_FREES, 1);
-    return PINPOOL_OK;
+    struct thread_cache *cache = pp_recent_cache.cache;
+    if (LIKELY(!(seen.state & (BLOCK_USES | BLOCK_HELD)) && caches_mine_is_recent(&pool->caches) &&
+               may_cache(pool) && cache_push(cache, seen.block)))
+        return count_free(pool, cache, seen.size);
+    return finish_free(pool, seen.block, seen.state, seen.size);
 }
 
 static NOINLINE pinpool_status refuse_free(const void *ptr, const char *call)
@@ -74,7 +85,7 @@ static NOINLINE pinpool_status refuse_free(const void *ptr, const char *call)
     struct sighting seen;
     if (!ptr)
         return PINPOOL_OK;
-    if (!map_find_live(ptr, &seen))
+    if (!map_find_live(ptr, &seen) || seen.base == ptr)
         return pp_error_unknown_pointer(call, ptr);
     return FAIL(PINPOOL_ERR_UNKNOWN_POINTER, "%s: %p is inside the block at %p; free that address",
                 call, ptr, (void *)seen.base);
@@ -83,9 +94,9 @@ static NOINLINE pinpool_status refuse_free(const void *ptr, const char *call)
 pinpool_status pinpool_free(void *ptr)
 {
     struct sighting seen;
-    if (UNLIKELY(!map_find_live(ptr, &seen) || seen.base != ptr))
+    if (UNLIKELY(!map_find_base(ptr, &seen)))
         return refuse_free(ptr, __func__);
-    return UNLIKELY(pool_is_inherited(seen.block->pool)) ? PINPOOL_OK : free_block(seen, __func__);
+    return free_block(seen, __func__);
 }
 
 /* The use is counted before it is recorded, so a free that races with this cannot recycle. */
@@ -120,7 +131,7 @@ static pinpool_status record_and_free(void *ptr, gpu_stream stream)
 {
     static const char call[] = "pinpool_free_async";
     struct sighting seen;
-    if (UNLIKELY(!map_find_live(ptr, &seen) || seen.base != ptr))
+    if (UNLIKELY(!map_find_base(ptr, &seen)))
         return refuse_free(ptr, call);
     pinpool_status recorded = record_use(seen, stream, call);
     if (UNLIKELY(recorded == PINPOOL_ERR_FORKED || recorded == PINPOOL_ERR_UNKNOWN_POINTER))

@@ -1,18 +1,13 @@
 /* The calls that steer a pool. */
 #include "pool/pool.h"
 
-static void retire_and_gather(pinpool_pool *pool)
-{
-    pp_tracker_poll(&pool->tracker);
-    pp_pool_gather(pool);
-}
-
 pinpool_status pinpool_reserve(pinpool_pool *pool, size_t bytes)
 {
     pinpool_status status = pool_check(pool, __func__);
     if (status != PINPOOL_OK)
         return status;
-    retire_and_gather(pool);
+    pp_tracker_poll(&pool->tracker);
+    pp_pool_gather(pool);
     status = pp_supply_reserve(&pool->supply, bytes);
     pp_waiters_notify(&pool->waiters);
     return status;
@@ -23,8 +18,8 @@ pinpool_status pinpool_trim(pinpool_pool *pool, size_t keep_bytes)
     pinpool_status status = pool_check(pool, __func__);
     if (status != PINPOOL_OK)
         return status;
-    retire_and_gather(pool);
     pp_tracker_trim(&pool->tracker);
+    pp_pool_gather(pool);
     status = pp_supply_trim(&pool->supply, keep_bytes);
     pp_waiters_notify(&pool->waiters);
     return status;

@@ -16,7 +16,7 @@ struct timeline *pp_timeline_create(void)
         return NULL;
     memset(timeline, 0, sizeof *timeline);
     pp_lock_init(&timeline->record_lock, RANK_RECORD);
-    pp_lock_init(&timeline->uses_lock, RANK_USES);
+    spin_init(&timeline->uses_lock, RANK_USES);
     atomic_init(&timeline->stream_id, NO_STREAM);
     list_init(&timeline->spare);
     list_init(&timeline->in_flight);
@@ -28,7 +28,6 @@ struct timeline *pp_timeline_create(void)
 void pp_timeline_destroy(struct timeline *timeline)
 {
     pp_hash_clear(&timeline->by_owner);
-    pp_lock_destroy(&timeline->uses_lock);
     pp_lock_destroy(&timeline->record_lock);
     free(timeline);
 }
@@ -48,7 +47,7 @@ static void unlink_use(struct timeline *timeline, struct use *use)
 {
     list_remove(&use->link);
     list_push_front(&timeline->retired, &use->link);
-    timeline->length--;
+    STORE_RELAXED(&timeline->length, timeline_length(timeline) - 1);
 }
 
 /* Needs the uses lock. */
@@ -65,9 +64,9 @@ static pinpool_status get_use(struct timeline *timeline, struct event_pools *poo
                               struct use **use)
 {
     if (list_is_empty(&timeline->spare)) {
-        lock_acquire(&timeline->uses_lock);
+        spin_acquire(&timeline->uses_lock);
         list_move_all(&timeline->spare, &timeline->retired);
-        lock_release(&timeline->uses_lock);
+        spin_release(&timeline->uses_lock);
     }
     struct list *node = list_pop_front(&timeline->spare);
     if (!node)
@@ -80,7 +79,10 @@ static struct appended append(struct timeline *timeline, struct use *use, void *
 {
     use->owner = owner;
     use->by_owner.key = (uintptr_t)owner;
-    lock_acquire(&timeline->uses_lock);
+    spin_acquire(&timeline->uses_lock);
+    /* Before the earlier use goes, so that a reader without the lock never sees length 0. */
+    list_push_back(&timeline->in_flight, &use->link);
+    STORE_RELAXED(&timeline->length, timeline_length(timeline) + 1);
     struct hash_node *earlier = pp_hash_find(&timeline->by_owner, use->by_owner.key);
     if (earlier) {
         struct use *replaced = CONTAINER_OF(earlier, struct use, by_owner);
@@ -89,13 +91,12 @@ static struct appended append(struct timeline *timeline, struct use *use, void *
             unlink_use(timeline, replaced);
     }
     pp_hash_insert(&timeline->by_owner, &use->by_owner);
-    list_push_back(&timeline->in_flight, &use->link);
     struct appended appended = {.replaced = earlier != NULL};
-    if (++timeline->length >= BACKLOG && ++timeline->records_since_poll >= RECORDS_PER_POLL) {
+    if (timeline->length >= BACKLOG && ++timeline->records_since_poll >= RECORDS_PER_POLL) {
         timeline->records_since_poll = 0;
         appended.poll_due = true;
     }
-    lock_release(&timeline->uses_lock);
+    spin_release(&timeline->uses_lock);
     return appended;
 }
 
@@ -116,13 +117,13 @@ pinpool_status pp_timeline_record(struct timeline *timeline, struct event_pools 
 
 bool pp_timeline_vacate(struct timeline *timeline, struct event_pools *pools)
 {
-    lock_acquire(&timeline->uses_lock);
+    spin_acquire(&timeline->uses_lock);
     bool vacant = timeline->length == 0;
     if (vacant) {
         list_move_all(&timeline->spare, &timeline->retired);
         pp_hash_clear(&timeline->by_owner);
     }
-    lock_release(&timeline->uses_lock);
+    spin_release(&timeline->uses_lock);
     if (vacant)
         pp_event_pool_put(pools, timeline->events, &timeline->spare);
     return vacant;
@@ -145,9 +146,9 @@ static enum gpu_event_state probe(struct timeline *timeline, size_t position,
 {
     struct use *use = use_at_position(timeline, position);
     timeline->queried = use;
-    lock_release(&timeline->uses_lock);
+    spin_release(&timeline->uses_lock);
     enum gpu_event_state state = pp_gpu_query_event(use->event);
-    lock_acquire(&timeline->uses_lock);
+    spin_acquire(&timeline->uses_lock);
     timeline->queried = NULL;
     if (state == GPU_EVENT_COMPLETE) {
         while (timeline->in_flight.next != &use->link)
@@ -165,7 +166,7 @@ static enum gpu_event_state probe(struct timeline *timeline, size_t position,
 size_t pp_timeline_poll(struct timeline *timeline, const struct retirer *retirer)
 {
     size_t queries = 0;
-    lock_acquire(&timeline->uses_lock);
+    spin_acquire(&timeline->uses_lock);
     size_t unknown = timeline->length; /* so many, from the front, may be complete */
     size_t stride = unknown;
     while (unknown > 0 && timeline->length > 0) {
@@ -182,20 +183,20 @@ size_t pp_timeline_poll(struct timeline *timeline, const struct retirer *retirer
         }
         queries++;
     }
-    lock_release(&timeline->uses_lock);
+    spin_release(&timeline->uses_lock);
     return queries;
 }
 
 size_t pp_timeline_poll_backlog(struct timeline *timeline, const struct retirer *retirer)
 {
     size_t queries = 0;
-    lock_acquire(&timeline->uses_lock);
+    spin_acquire(&timeline->uses_lock);
     size_t batches = timeline->length / BACKLOG_BATCH;
     while (queries < batches && timeline->length >= BACKLOG) {
         queries++;
         if (probe(timeline, BACKLOG_BATCH, retirer) != GPU_EVENT_COMPLETE)
             break;
     }
-    lock_release(&timeline->uses_lock);
+    spin_release(&timeline->uses_lock);
     return queries;
 }

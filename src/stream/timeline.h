@@ -29,22 +29,30 @@ struct timeline {
     struct event_pool *events;
     struct list spare;
 
-    struct lock uses_lock; /* RANK_USES: guards the rest of this group */
+    struct spinlock uses_lock; /* RANK_USES: guards the rest of this group */
     struct list in_flight;
     struct list retired;
     struct hash_table by_owner;
-    size_t length;
+    _Atomic size_t length; /* also read without the lock */
     unsigned records_since_poll;
     struct use *queried; /* a poll is asking about this one, so it must stay as it is */
 
-    struct list link; /* the tracker's */
+    /* The tracker's. */
+    struct list link;
     struct hash_node by_stream;
+    unsigned idle_sweeps;
 };
 
 struct appended {
     bool replaced; /* the owner had a use here already */
     bool poll_due;
 };
+
+/* Counts every use whose record has returned, until a poll retires it. */
+static inline size_t timeline_length(const struct timeline *timeline)
+{
+    return LOAD_RELAXED(&timeline->length);
+}
 
 /* NULL if memory ran out. */
 struct timeline *pp_timeline_create(void);

@@ -4,7 +4,12 @@
 
 #include <string.h>
 
-enum { MIN_STREAMS_PER_SWEEP = 64 };
+/*
+ * A timeline outlives its last use by a few sweeps. Dropping and remaking one for each record made
+ * a round of 1,000 streams cost 2.4 times a single stream.
+ */
+enum { NEW_STREAMS_PER_SWEEP = 256, IDLE_SWEEPS_KEPT = 4 };
+enum { MIN_RECORDS_UNTIL_STALE = 16 };
 
 static struct timeline *timeline_at(struct list *node)
 {
@@ -15,7 +20,8 @@ void pp_tracker_init(struct tracker *tracker, struct retirer retirer)
 {
     memset(tracker, 0, sizeof *tracker);
     tracker->retirer = retirer;
-    tracker->sweep_at = MIN_STREAMS_PER_SWEEP;
+    tracker->records_until_stale = MIN_RECORDS_UNTIL_STALE;
+    tracker->sweep_at = NEW_STREAMS_PER_SWEEP;
     pp_lock_init(&tracker->poll_lock, RANK_POLL);
     pp_lock_init(&tracker->table_lock, RANK_TIMELINES);
     pp_hash_init(&tracker->by_stream);
@@ -26,6 +32,7 @@ void pp_tracker_init(struct tracker *tracker, struct retirer retirer)
 
 void pp_tracker_destroy(struct tracker *tracker)
 {
+    pp_tracker_trim(tracker);
     ASSERT(list_is_empty(&tracker->active));
     for (struct list *node; (node = list_pop_front(&tracker->unused));)
         pp_timeline_destroy(timeline_at(node));
@@ -43,6 +50,7 @@ static void drop_if_vacant(struct tracker *tracker, struct timeline *timeline)
     if (pp_timeline_vacate(timeline, &tracker->events)) {
         lock_acquire(&tracker->table_lock);
         timeline->stream_id = NO_STREAM;
+        timeline->idle_sweeps = 0;
         pp_hash_remove(&tracker->by_stream, &timeline->by_stream);
         list_remove(&timeline->link);
         list_push_front(&tracker->unused, &timeline->link);
@@ -51,25 +59,37 @@ static void drop_if_vacant(struct tracker *tracker, struct timeline *timeline)
     lock_release(&timeline->record_lock);
 }
 
-/* Needs the poll lock. Others only add at the front, so the links from first onward hold still. */
-static bool sweep(struct tracker *tracker)
+/*
+ * Needs the poll lock. Gives the number of streams with uses still in flight. Others only add at
+ * the front of the list, so the links from its first node onward hold still.
+ */
+static size_t sweep(struct tracker *tracker, unsigned idle_sweeps_kept)
 {
     lock_acquire(&tracker->table_lock);
     struct list *node = tracker->active.next;
     lock_release(&tracker->table_lock);
     uint64_t queries = 0;
+    size_t busy = 0;
     while (node != &tracker->active) {
         struct timeline *timeline = timeline_at(node);
         node = node->next;
-        queries += pp_timeline_poll(timeline, &tracker->retirer);
-        drop_if_vacant(tracker, timeline);
+        if (timeline_length(timeline) > 0) {
+            queries += pp_timeline_poll(timeline, &tracker->retirer);
+            timeline->idle_sweeps = 0;
+        }
+        if (timeline_length(timeline) > 0)
+            busy++;
+        else if (timeline->idle_sweeps++ >= idle_sweeps_kept)
+            drop_if_vacant(tracker, timeline);
     }
     tracker->queries += queries;
+    tracker->busy_streams = busy;
     lock_acquire(&tracker->table_lock);
-    size_t streams = tracker->by_stream.count;
-    tracker->sweep_at = streams + max_size(streams, MIN_STREAMS_PER_SWEEP);
+    tracker->sweep_at = tracker->by_stream.count + max_size(busy, NEW_STREAMS_PER_SWEEP);
+    STORE_RELAXED(&tracker->records_until_stale,
+                  max_size(tracker->by_stream.count, MIN_RECORDS_UNTIL_STALE));
     lock_release(&tracker->table_lock);
-    return streams > 0;
+    return busy;
 }
 
 /* Needs the table's lock. NULL if memory ran out. */
@@ -142,10 +162,14 @@ static pinpool_status record_on_timeline(struct tracker *tracker, void *owner, g
     if (status != PINPOOL_OK)
         return status;
     *outcome = appended.replaced ? RECORD_NEEDLESS : RECORD_ADDED;
+    /* A hint: racing records may lose a step. */
+    size_t until_stale = LOAD_RELAXED(&tracker->records_until_stale);
+    if (until_stale > 0)
+        STORE_RELAXED(&tracker->records_until_stale, until_stale - 1);
     /* If another thread is polling, a later record will ask again. */
     if ((sweep_due || appended.poll_due) && lock_try_acquire(&tracker->poll_lock)) {
         if (sweep_due)
-            sweep(tracker);
+            sweep(tracker, IDLE_SWEEPS_KEPT);
         else
             tracker->queries += pp_timeline_poll_backlog(timeline, &tracker->retirer);
         lock_release(&tracker->poll_lock);
@@ -180,21 +204,35 @@ pinpool_status pp_tracker_record(struct tracker *tracker, void *owner, gpu_strea
 bool pp_tracker_poll(struct tracker *tracker)
 {
     lock_acquire(&tracker->poll_lock);
-    bool in_flight = sweep(tracker);
+    bool in_flight = sweep(tracker, IDLE_SWEEPS_KEPT) > 0;
     lock_release(&tracker->poll_lock);
     return in_flight;
 }
 
+void pp_tracker_refresh(struct tracker *tracker)
+{
+    if (LOAD_RELAXED(&tracker->records_until_stale) > 0 || !lock_try_acquire(&tracker->poll_lock))
+        return;
+    sweep(tracker, IDLE_SWEEPS_KEPT);
+    lock_release(&tracker->poll_lock);
+}
+
 void pp_tracker_trim(struct tracker *tracker)
 {
+    lock_acquire(&tracker->poll_lock);
+    sweep(tracker, 0);
+    lock_release(&tracker->poll_lock);
     pp_event_pools_trim(&tracker->events);
 }
 
 struct tracker_usage pp_tracker_usage(struct tracker *tracker)
 {
-    struct tracker_usage usage = {.events = tracker->events.events, .queries = tracker->queries};
+    struct tracker_usage usage = {
+        .streams = tracker->busy_streams,
+        .events = tracker->events.events,
+        .queries = tracker->queries,
+    };
     lock_acquire(&tracker->table_lock);
-    usage.streams = tracker->by_stream.count;
     usage.metadata_bytes = tracker->timelines * sizeof(struct timeline);
     lock_release(&tracker->table_lock);
     /* Each use has at most two buckets in its timeline's table. */

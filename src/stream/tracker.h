@@ -2,7 +2,7 @@
  * Which owners are still in use on which streams. An owner is any address: this layer never looks
  * behind it, and only says when each of its uses has ended.
  *
- * There is one timeline for each stream with uses in flight, keyed by the stream's id because
+ * There is one timeline for each stream in recent use, keyed by the stream's id because
  * handles are reused. Nothing here runs by itself: uses retire when somebody polls.
  */
 #ifndef PINPOOL_STREAM_TRACKER_H
@@ -10,7 +10,7 @@
 
 #include "stream/timeline.h"
 
-enum { TRACKER_HINTS = 256 };
+enum { TRACKER_HINTS = 1024 };
 
 struct tracker {
     /* A recent timeline for each hash of a stream's id, so that a record skips the table's lock. */
@@ -19,6 +19,8 @@ struct tracker {
 
     struct lock poll_lock; /* RANK_POLL: one poll at a time; only its holder drops a timeline */
     _Atomic uint64_t queries;
+    _Atomic size_t records_until_stale;
+    _Atomic size_t busy_streams; /* at the last sweep */
 
     struct lock table_lock; /* RANK_TIMELINES: guards the rest of this group */
     struct hash_table by_stream;
@@ -53,7 +55,9 @@ pinpool_status pp_tracker_record(struct tracker *tracker, void *owner, gpu_strea
                                  enum record_outcome *outcome);
 /* Retires every completed use. True if any is still in flight. */
 bool pp_tracker_poll(struct tracker *tracker);
-/* Destroys the events that no stream is using. */
+/* Polls, but only if there have been enough records since the last poll to pay for it. */
+void pp_tracker_refresh(struct tracker *tracker);
+/* Polls, then drops the idle timelines and destroys their events. */
 void pp_tracker_trim(struct tracker *tracker);
 struct tracker_usage pp_tracker_usage(struct tracker *tracker);
 

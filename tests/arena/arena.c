@@ -112,6 +112,7 @@ TEST(random_traffic_keeps_the_heap_and_the_map_whole)
         struct block **slot = &blocks[random_below(&seed, ARRAY_LENGTH(blocks))];
         if (*slot) {
             expect_found(*slot, 0);
+            REQUIRE(map_find_base(block_base(*slot), &(struct sighting){0}));
             expect_found(*slot, random_below(&seed, block_size(*slot)));
             expect_found(*slot, block_size(*slot) - 1);
             char *base = block_base(*slot);

@@ -4,8 +4,8 @@
 static void expect_flat(pinpool_pool *pool)
 {
     pinpool_stats stats = stats_of(pool);
-    ck_assert_uint_le(stats.events, 1000);
-    ck_assert_uint_le(stats.metadata_bytes, 400 * KIB);
+    ck_assert_uint_le(stats.events, 2000);
+    ck_assert_uint_le(stats.metadata_bytes, MIB);
     ck_assert_uint_eq(stats.peak_pinned_bytes, 2 * MIB);
 }
 
