@@ -90,20 +90,21 @@ quietly() {
     output=$("$@" 2>&1) || die "$output"
 }
 
-# Configures, unless the build is current. An earlier configuration keeps its options.
-# Usage: configure_build [force]
-configure_build() {
-    if [ -f "$build_dir/Makefile" ] && [ $# = 0 ] && [ -z "$(cd "$source_dir" &&
-        find configure.ac Makefile.am ./*/local.am m4 include -newer "$build_dir/Makefile")" ]; then
-        return
-    fi
+# Usage: reconfigure OPTION  An earlier configuration keeps its other options. OPTION may be empty.
+reconfigure() {
     echo "Configuring in $build_dir" >&2
     earlier=$("$build_dir/config.status" --config 2>/dev/null) || earlier=
     case $earlier in *--with-cuda=* | *CUDA_HOME=*) ;; *) need_cuda ;; esac
     mkdir -p "$build_dir"
     # config.status prints the options quoted for the shell.
-    (cd "$build_dir" && eval "set -- $earlier ${1:+--enable-tests=require}" &&
-        quietly "$source_dir/configure" "$@")
+    (cd "$build_dir" && eval "set -- $earlier $1" && quietly "$source_dir/configure" "$@")
+}
+
+configure_build() {
+    if [ ! -f "$build_dir/Makefile" ] || [ -n "$(cd "$source_dir" &&
+        find configure.ac Makefile.am ./*/local.am m4 include -newer "$build_dir/Makefile")" ]; then
+        reconfigure ""
+    fi
 }
 
 # Usage: build TARGET...

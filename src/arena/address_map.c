@@ -32,32 +32,35 @@ bool pp_map_prepare(const char *base, size_t size)
     return true;
 }
 
-static map_entry *entry_at(uintptr_t address, unsigned shift)
+static map_entry *tier_of(struct map_leaf *leaf, unsigned shift)
 {
-    struct map_leaf *leaf = pp_map_root[address >> MAP_LEAF_SHIFT];
-    map_entry *tier = shift == PAGE_SHIFT       ? leaf->pages
-                      : shift == MAP_SPAN_SHIFT ? leaf->spans
-                                                : leaf->granules;
-    return &tier[(uint32_t)address >> shift];
+    if (shift == PAGE_SHIFT)
+        return leaf->pages;
+    return shift == MAP_SPAN_SHIFT ? leaf->spans : leaf->granules;
 }
 
 /* Sets the entries of one tier from start, which is on its boundary, to end. */
-static void set_entries(uintptr_t start, uintptr_t end, unsigned shift, void *value)
+static ALWAYS_INLINE void set_entries(uintptr_t start, uintptr_t end, unsigned shift, void *value)
 {
-    for (uintptr_t at = start; at < end; at += (uintptr_t)1 << shift) {
-        map_entry *entry = entry_at(at, shift);
-        /*
-         * Release: a lookup that finds the entry finds its descriptor initialized. Skipping a
-         * needless store keeps an untouched page of the leaf out of memory.
-         */
-        if (LOAD_RELAXED(entry) != value)
-            atomic_store_explicit(entry, value, memory_order_release);
+    while (start < end) {
+        uintptr_t stop = min_size(round_up(start + 1, (size_t)1 << MAP_LEAF_SHIFT), end);
+        map_entry *tier = tier_of(pp_map_root[start >> MAP_LEAF_SHIFT], shift);
+        map_entry *last = &tier[(uint32_t)(stop - 1) >> shift];
+        for (map_entry *entry = &tier[(uint32_t)start >> shift]; entry <= last; entry++) {
+            /*
+             * Release: a lookup that finds the entry finds its descriptor initialized. Not clearing
+             * what is clear keeps an untouched page of the leaf out of memory.
+             */
+            if (value || LOAD_RELAXED(entry))
+                atomic_store_explicit(entry, value, memory_order_release);
+        }
+        start = stop;
     }
 }
 
 /* Sets the two ends of the range that the coarser tier cannot cover, and cuts them off. */
-static void set_ends(uintptr_t *start, uintptr_t *end, unsigned shift, unsigned coarser,
-                     void *value)
+static ALWAYS_INLINE void set_ends(uintptr_t *start, uintptr_t *end, unsigned shift,
+                                   unsigned coarser, void *value)
 {
     uintptr_t inner_start = min_size(round_up(*start, (size_t)1 << coarser), *end);
     uintptr_t inner_end = max_size(*end >> coarser << coarser, inner_start);

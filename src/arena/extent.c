@@ -29,7 +29,7 @@ static struct extent **child_toward(struct extent *parent, const struct extent *
     return precedes(extent, parent) ? &parent->smaller : &parent->larger;
 }
 
-void pp_extent_tree_insert(struct extent **root, struct extent *extent)
+static void tree_insert(struct extent **root, struct extent *extent)
 {
     uint64_t priority = priority_of(extent);
     while (*root && priority_of(*root) > priority)
@@ -54,7 +54,7 @@ void pp_extent_tree_insert(struct extent **root, struct extent *extent)
     *root = extent;
 }
 
-void pp_extent_tree_remove(struct extent **root, struct extent *extent)
+static void tree_remove(struct extent **root, struct extent *extent)
 {
     while (*root != extent)
         root = child_toward(*root, extent);
@@ -88,7 +88,7 @@ static struct extent *first_from(struct extent *root, size_t capacity, uintptr_t
     return first;
 }
 
-struct extent *pp_extent_tree_best_fit(struct extent *root, size_t size, size_t alignment)
+static struct extent *tree_best_fit(struct extent *root, size_t size, size_t alignment)
 {
     struct extent *extent = first_from(root, size, 0);
     while (extent && !run_fits(block_base(&extent->block), extent->block.capacity, size, alignment))
@@ -96,9 +96,37 @@ struct extent *pp_extent_tree_best_fit(struct extent *root, size_t size, size_t 
     return extent;
 }
 
-size_t pp_extent_tree_largest(const struct extent *root)
+void pp_extent_index_insert(struct extent_index *index, struct extent *extent)
 {
-    while (root && root->larger)
-        root = root->larger;
-    return root ? root->block.capacity : 0;
+    unsigned order = floor_log2(extent->block.capacity);
+    tree_insert(&index->trees[order], extent);
+    index->occupied |= (uint64_t)1 << order;
+}
+
+void pp_extent_index_remove(struct extent_index *index, struct extent *extent)
+{
+    unsigned order = floor_log2(extent->block.capacity);
+    tree_remove(&index->trees[order], extent);
+    if (!index->trees[order])
+        index->occupied &= ~((uint64_t)1 << order);
+}
+
+struct extent *pp_extent_index_best_fit(const struct extent_index *index, size_t size,
+                                        size_t alignment)
+{
+    struct extent *extent = NULL;
+    uint64_t orders = index->occupied & (UINT64_MAX << floor_log2(size));
+    for (; orders && !extent; orders &= orders - 1)
+        extent = tree_best_fit(index->trees[__builtin_ctzll(orders)], size, alignment);
+    return extent;
+}
+
+size_t pp_extent_index_largest(const struct extent_index *index)
+{
+    if (!index->occupied)
+        return 0;
+    const struct extent *extent = index->trees[floor_log2(index->occupied)];
+    while (extent->larger)
+        extent = extent->larger;
+    return extent->block.capacity;
 }

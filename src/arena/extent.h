@@ -1,4 +1,4 @@
-/* Chunks, the runs of pages that they are cut into, and the tree of the free runs. */
+/* Chunks, the runs of pages that they are cut into, and the index of the free runs. */
 #ifndef PINPOOL_ARENA_EXTENT_H
 #define PINPOOL_ARENA_EXTENT_H
 
@@ -23,7 +23,7 @@ struct extent {
     struct chunk *chunk;
     struct extent *below; /* neighbours in the chunk */
     struct extent *above;
-    struct extent *smaller; /* children in the tree */
+    struct extent *smaller; /* children in the index */
     struct extent *larger;
     _Atomic(struct slab *) slab;
     bool is_free;
@@ -40,11 +40,20 @@ static inline bool run_fits(const char *base, size_t capacity, size_t size, size
     return padding <= capacity && size <= capacity - padding;
 }
 
-/* A treap ordered by capacity, then address. Neither may change while the extent is in it. */
-void pp_extent_tree_insert(struct extent **root, struct extent *extent);
-void pp_extent_tree_remove(struct extent **root, struct extent *extent);
+/*
+ * Free extents, ordered by capacity and then address; neither may change while one is in here.
+ * Each power of two has a treap of its own, so many small holes do not slow a large request.
+ */
+struct extent_index {
+    uint64_t occupied; /* a bit for each tree that is not empty */
+    struct extent *trees[64];
+};
+
+void pp_extent_index_insert(struct extent_index *index, struct extent *extent);
+void pp_extent_index_remove(struct extent_index *index, struct extent *extent);
 /* The smallest extent that fits, and the lowest of those. */
-struct extent *pp_extent_tree_best_fit(struct extent *root, size_t size, size_t alignment);
-size_t pp_extent_tree_largest(const struct extent *root);
+struct extent *pp_extent_index_best_fit(const struct extent_index *index, size_t size,
+                                        size_t alignment);
+size_t pp_extent_index_largest(const struct extent_index *index);
 
 #endif

@@ -59,12 +59,12 @@ static void add_free(struct heap *heap, struct extent *extent)
 {
     extent->is_free = true;
     heap->free_bytes += extent->block.capacity;
-    pp_extent_tree_insert(&heap->free_tree, extent);
+    pp_extent_index_insert(&heap->free_runs, extent);
 }
 
 static void remove_free(struct heap *heap, struct extent *extent)
 {
-    pp_extent_tree_remove(&heap->free_tree, extent);
+    pp_extent_index_remove(&heap->free_runs, extent);
     heap->free_bytes -= extent->block.capacity;
     extent->is_free = false;
 }
@@ -204,7 +204,7 @@ void pp_heap_detach_all(struct heap *heap, struct list *detached)
     lock_acquire(&heap->lock);
     while (!list_is_empty(&heap->chunks))
         detach(heap, CONTAINER_OF(heap->chunks.next, struct chunk, link), detached);
-    heap->free_tree = NULL;
+    heap->free_runs = (struct extent_index){0};
     heap->free_bytes = 0;
     lock_release(&heap->lock);
 }
@@ -220,7 +220,7 @@ pinpool_status pp_heap_take(struct heap *heap, size_t size, size_t alignment,
                             struct extent **extent)
 {
     lock_acquire(&heap->lock);
-    struct extent *run = pp_extent_tree_best_fit(heap->free_tree, size, alignment);
+    struct extent *run = pp_extent_index_best_fit(&heap->free_runs, size, alignment);
     pinpool_status status = run ? ensure_two_descriptors(heap) : PINPOOL_OK;
     *extent = run && status == PINPOOL_OK ? carve(heap, run, size, alignment) : NULL;
     lock_release(&heap->lock);
@@ -249,7 +249,7 @@ struct heap_usage pp_heap_usage(struct heap *heap)
     lock_acquire(&heap->lock);
     struct heap_usage usage = {
         .free_bytes = heap->free_bytes,
-        .largest_free = pp_extent_tree_largest(heap->free_tree),
+        .largest_free = pp_extent_index_largest(&heap->free_runs),
         .metadata_bytes = heap->metadata_bytes + map_bytes_for(heap->total_bytes),
     };
     lock_release(&heap->lock);

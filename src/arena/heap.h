@@ -15,7 +15,7 @@
 struct heap {
     struct lock lock; /* RANK_HEAP: guards the rest, and the chunks and extents */
     struct list chunks;
-    struct extent *free_tree;
+    struct extent_index free_runs;
     size_t total_bytes;
     size_t free_bytes;
     struct extent *spare_descriptors; /* linked through above */

@@ -96,12 +96,12 @@ struct thread_cache *pp_caches_add_mine(struct cache_set *set)
 }
 
 /* Needs the registry's lock. */
-static void drain_other_threads(struct cache_set *set, const struct thread_cache *mine)
+static void drain_stocked(struct cache_set *set)
 {
     bool any = false;
     LIST_FOR_EACH (node, &set->caches) {
         struct thread_cache *cache = cache_at(node);
-        if (cache != mine && LOAD_RELAXED(&cache->maybe_stocked)) {
+        if (LOAD_RELAXED(&cache->maybe_stocked)) {
             pp_biased_announce(&cache->lock);
             any = true;
         }
@@ -125,9 +125,9 @@ void pp_caches_drain(struct cache_set *set)
 {
     struct thread_cache *mine = caches_mine(set);
     lock_acquire(&registry_lock);
-    if (mine)
+    if (mine) /* this one needs no barrier */
         empty_cache(set, mine);
-    drain_other_threads(set, mine);
+    drain_stocked(set);
     lock_release(&registry_lock);
 }
 

@@ -38,7 +38,7 @@ static inline pinpool_status pool_check(const pinpool_pool *pool, const char *ca
     return PINPOOL_OK;
 }
 
-pinpool_status pp_pool_create(const struct settings *settings, pinpool_pool **pool);
+pinpool_status pp_pool_create(const struct settings *settings, pinpool_pool **result);
 pinpool_status pp_pool_check_destroyable(pinpool_pool *pool);
 /* Follows a successful check. The pool is gone whatever the status. */
 pinpool_status pp_pool_destroy(pinpool_pool *pool);

@@ -100,7 +100,8 @@ pinpool_status pinpool_free(void *ptr)
 }
 
 /* The use is counted before it is recorded, so a free that races with this cannot recycle. */
-static pinpool_status record_use(struct sighting seen, gpu_stream stream, const char *call)
+static ALWAYS_INLINE pinpool_status record_use(struct sighting seen, gpu_stream stream,
+                                               const char *call)
 {
     pinpool_pool *pool = seen.block->pool;
     pinpool_status status = pool_check(pool, call);

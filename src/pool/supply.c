@@ -177,6 +177,19 @@ pinpool_status pp_supply_grow(struct supply *supply, const struct shape *shape,
     return status == PINPOOL_ERR_NO_MEMORY && name_surplus(supply, growth) ? PINPOOL_OK : status;
 }
 
+void pp_supply_pin_ahead(struct supply *supply, size_t wanted)
+{
+    if (supply->pinned_bytes >= wanted || !lock_try_acquire(&supply->growth_lock))
+        return;
+    size_t size = pp_chunk_size_for(1, supply->pinned_bytes, 0);
+    struct list chunks;
+    list_init(&chunks);
+    if (size <= headroom(supply))
+        (void)pin_chunk(supply, size, PAGE_BYTES, &chunks);
+    attach_all(supply, &chunks, false);
+    lock_release(&supply->growth_lock);
+}
+
 pinpool_status pp_supply_trim(struct supply *supply, size_t keep_bytes)
 {
     struct list idle;

@@ -43,6 +43,8 @@ pinpool_status pp_supply_destroy(struct supply *supply);
 /* Needs the growth lock. Pins a chunk, or names a surplus, or does neither: that is the budget. */
 pinpool_status pp_supply_grow(struct supply *supply, const struct shape *shape,
                               struct growth *growth);
+/* Pins one more chunk if less than wanted is pinned, and if nothing stands in the way. */
+void pp_supply_pin_ahead(struct supply *supply, size_t wanted);
 /* Empties chunks. One that the driver refuses to unpin is reported, and returns to the heap. */
 pinpool_status pp_supply_unpin(struct supply *supply, struct list *chunks);
 
