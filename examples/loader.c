@@ -1,10 +1,11 @@
 /* Sends standard input to the GPU, reading each batch while the ones before it are copied. */
 #include <cuda_runtime_api.h>
 #include <pinpool.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-static void check(int failed, const char *(*reason)(void))
+static void check(bool failed, const char *(*reason)(void))
 {
     if (failed) {
         (void)fprintf(stderr, "loader: %s\n", reason());

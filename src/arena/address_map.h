@@ -85,14 +85,23 @@ static ALWAYS_INLINE bool map_find_base(const void *address, struct sighting *se
            seen->base == address;
 }
 
+/*
+ * A stale entry's descriptor may be moving, and an old size with a new base can seem to cover the
+ * address. Believing that would hide the true block, which a coarser tier names.
+ */
+static inline bool map_try_tier(char *entry, const void *address, struct sighting *seen)
+{
+    return map_try_entry(entry, address, seen) && block_still_live(seen->state, seen->block->state);
+}
+
 /* The live block that address is in. */
 static inline bool map_find_live(const void *address, struct sighting *seen)
 {
     struct map_leaf *leaf = map_leaf_of(address);
     uint32_t offset = (uint32_t)(uintptr_t)address;
-    return leaf && (map_try_entry(leaf->pages[offset >> PAGE_SHIFT], address, seen) ||
-                    map_try_entry(leaf->spans[offset >> MAP_SPAN_SHIFT], address, seen) ||
-                    map_try_entry(leaf->granules[offset >> GRANULE_SHIFT], address, seen));
+    return leaf && (map_try_tier(leaf->pages[offset >> PAGE_SHIFT], address, seen) ||
+                    map_try_tier(leaf->spans[offset >> MAP_SPAN_SHIFT], address, seen) ||
+                    map_try_tier(leaf->granules[offset >> GRANULE_SHIFT], address, seen));
 }
 
 #endif

@@ -34,8 +34,10 @@ static void destroy_arena(struct arena *arena)
 }
 
 /* Needs the arena's lock. Leaves bin->empty NULL if the heap has no run for a slab. */
-static pinpool_status add_empty_slab(struct heap *heap, struct arena *arena, unsigned size_class)
+static pinpool_status add_empty_slab(struct heap *heap, struct arena *arena,
+                                     const struct shape *shape)
 {
+    unsigned size_class = shape->size_class;
     struct bin *bin = &arena->bins[size_class];
     if (list_is_empty(&bin->spare)) {
         struct slab *slab = pp_slab_create(arena, size_class, heap->pool);
@@ -45,7 +47,8 @@ static pinpool_status add_empty_slab(struct heap *heap, struct arena *arena, uns
         list_push_front(&bin->spare, &slab->link);
     }
     struct extent *extent;
-    pinpool_status status = pp_heap_take(heap, pp_slab_bytes(size_class), PAGE_BYTES, &extent);
+    struct shape pages = {pp_slab_bytes(size_class), PAGE_BYTES, LARGE_CLASS, shape->first_in_line};
+    pinpool_status status = pp_heap_take(heap, &pages, &extent);
     if (extent) {
         bin->empty = slab_at(list_pop_front(&bin->spare));
         pp_slab_place(bin->empty, extent);
@@ -66,15 +69,27 @@ static void release_empty_slab(struct heap *heap, struct arena *arena, struct bi
 }
 
 /* Needs the arena's lock. */
-static struct block *take_slots(struct arena *arena, struct bin *bin, unsigned most)
+static struct slab *find_open_slab(struct bin *bin, const struct shape *shape)
 {
-    if (list_is_empty(&bin->open)) {
-        if (!bin->empty)
-            return NULL;
-        list_push_front(&bin->open, &bin->empty->link);
-        bin->empty = NULL;
+    LIST_FOR_EACH (node, &bin->open) {
+        if (extent_claimed_bytes(slab_at(node)->extent, shape) == 0)
+            return slab_at(node);
     }
-    struct slab *slab = slab_at(bin->open.next);
+    struct slab *slab = bin->empty;
+    if (!slab || extent_claimed_bytes(slab->extent, shape) > 0)
+        return NULL;
+    list_push_front(&bin->open, &slab->link);
+    bin->empty = NULL;
+    return slab;
+}
+
+/* Needs the arena's lock. */
+static struct block *take_slots(struct arena *arena, const struct shape *shape, unsigned most)
+{
+    struct bin *bin = &arena->bins[shape->size_class];
+    struct slab *slab = find_open_slab(bin, shape);
+    if (!slab)
+        return NULL;
     struct block *blocks = NULL;
     struct block **tail = &blocks;
     for (; most > 0 && slab->free_slots; most--) {
@@ -131,26 +146,28 @@ void pp_arenas_destroy(struct arena_set *set)
     free(set->arenas);
 }
 
-pinpool_status pp_arenas_take_small(struct arena_set *set, unsigned home, unsigned size_class,
+pinpool_status pp_arenas_take_small(struct arena_set *set, unsigned home, const struct shape *shape,
                                     unsigned most, struct block **blocks)
 {
     struct arena *arena = &set->arenas[home];
-    struct bin *bin = &arena->bins[size_class];
     pinpool_status status = PINPOOL_OK;
     spin_acquire(&arena->lock);
-    if (list_is_empty(&bin->open) && !bin->empty)
-        status = add_empty_slab(&set->heap, arena, size_class);
-    *blocks = take_slots(arena, bin, most);
+    *blocks = take_slots(arena, shape, most);
+    if (!*blocks && !arena->bins[shape->size_class].empty) {
+        status = add_empty_slab(&set->heap, arena, shape);
+        *blocks = take_slots(arena, shape, most);
+    }
     spin_release(&arena->lock);
     return status;
 }
 
-struct block *pp_arenas_borrow_small(struct arena_set *set, unsigned size_class, unsigned most)
+struct block *pp_arenas_borrow_small(struct arena_set *set, const struct shape *shape,
+                                     unsigned most)
 {
     struct block *blocks = NULL;
     for (struct arena *arena = set->arenas; arena < set->arenas + set->count && !blocks; arena++) {
         spin_acquire(&arena->lock);
-        blocks = take_slots(arena, &arena->bins[size_class], most);
+        blocks = take_slots(arena, shape, most);
         spin_release(&arena->lock);
     }
     return blocks;
@@ -160,7 +177,7 @@ pinpool_status pp_arenas_take_pages(struct arena_set *set, const struct shape *s
                                     struct block **blocks)
 {
     struct extent *extent;
-    pinpool_status status = pp_heap_take(&set->heap, shape->size, shape->alignment, &extent);
+    pinpool_status status = pp_heap_take(&set->heap, shape, &extent);
     *blocks = NULL;
     if (extent) {
         extent->block.next = NULL;

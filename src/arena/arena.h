@@ -36,9 +36,10 @@ void pp_arenas_destroy(struct arena_set *set);
  * In these three, a miss is OK with *blocks NULL. A small take gives up to most blocks, linked
  * through next; it makes a slab if arena number home has no slot, and a borrow looks in all arenas.
  */
-pinpool_status pp_arenas_take_small(struct arena_set *set, unsigned home, unsigned size_class,
+pinpool_status pp_arenas_take_small(struct arena_set *set, unsigned home, const struct shape *shape,
                                     unsigned most, struct block **blocks);
-struct block *pp_arenas_borrow_small(struct arena_set *set, unsigned size_class, unsigned most);
+struct block *pp_arenas_borrow_small(struct arena_set *set, const struct shape *shape,
+                                     unsigned most);
 /* Whole pages, whatever the shape's class. */
 pinpool_status pp_arenas_take_pages(struct arena_set *set, const struct shape *shape,
                                     struct block **blocks);

@@ -88,10 +88,10 @@ static struct extent *first_from(struct extent *root, size_t capacity, uintptr_t
     return first;
 }
 
-static struct extent *tree_best_fit(struct extent *root, size_t size, size_t alignment)
+static struct extent *tree_best_fit(struct extent *root, const struct shape *shape)
 {
-    struct extent *extent = first_from(root, size, 0);
-    while (extent && !run_fits(block_base(&extent->block), extent->block.capacity, size, alignment))
+    struct extent *extent = first_from(root, shape->size, 0);
+    while (extent && extent_padding(extent, shape) + shape->size > extent->block.capacity)
         extent = first_from(root, extent->block.capacity, address_of(extent) + 1);
     return extent;
 }
@@ -111,13 +111,12 @@ void pp_extent_index_remove(struct extent_index *index, struct extent *extent)
         index->occupied &= ~((uint64_t)1 << order);
 }
 
-struct extent *pp_extent_index_best_fit(const struct extent_index *index, size_t size,
-                                        size_t alignment)
+struct extent *pp_extent_index_best_fit(const struct extent_index *index, const struct shape *shape)
 {
     struct extent *extent = NULL;
-    uint64_t orders = index->occupied & (UINT64_MAX << floor_log2(size));
+    uint64_t orders = index->occupied & (UINT64_MAX << floor_log2(shape->size));
     for (; orders && !extent; orders &= orders - 1)
-        extent = tree_best_fit(index->trees[__builtin_ctzll(orders)], size, alignment);
+        extent = tree_best_fit(index->trees[__builtin_ctzll(orders)], shape);
     return extent;
 }
 

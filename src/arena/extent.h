@@ -3,11 +3,12 @@
 #define PINPOOL_ARENA_EXTENT_H
 
 #include "arena/block.h"
+#include "arena/size_class.h"
 #include "base/list.h"
 
 struct slab;
 
-/* One pin's worth of memory. It starts on a page; under an odd budget it may end within one. */
+/* One pin's worth of memory. It starts on a page; it may end within one. */
 struct chunk {
     struct list link;
     char *base;
@@ -15,6 +16,9 @@ struct chunk {
     size_t size;
     bool reserved;
     struct extent *first;
+    /* Offsets of the part kept for the first waiter. Written under the heap's lock. */
+    _Atomic size_t claim_start;
+    _Atomic size_t claim_end;
 };
 
 /* The heap's lock guards everything but block.state and slab. */
@@ -34,10 +38,23 @@ static inline struct extent *extent_of(struct block *block)
     return CONTAINER_OF(block, struct extent, block);
 }
 
-static inline bool run_fits(const char *base, size_t capacity, size_t size, size_t alignment)
+/* How much of the extent's start the shape must leave alone. An arena's reading may be stale. */
+static inline size_t extent_claimed_bytes(const struct extent *extent, const struct shape *shape)
 {
-    size_t padding = padding_to(base, alignment);
-    return padding <= capacity && size <= capacity - padding;
+    const struct chunk *chunk = extent->chunk;
+    size_t offset = (size_t)(block_base(&extent->block) - chunk->base);
+    size_t claim_end = LOAD_RELAXED(&chunk->claim_end);
+    if (LIKELY(claim_end <= offset) || shape->first_in_line ||
+        LOAD_RELAXED(&chunk->claim_start) >= offset + extent->block.capacity)
+        return 0;
+    return claim_end - offset;
+}
+
+/* Where in the extent the shape would start. That may be past its end. */
+static inline size_t extent_padding(const struct extent *extent, const struct shape *shape)
+{
+    uintptr_t base = (uintptr_t)block_base(&extent->block);
+    return round_up(base + extent_claimed_bytes(extent, shape), shape->alignment) - base;
 }
 
 /*
@@ -52,8 +69,8 @@ struct extent_index {
 void pp_extent_index_insert(struct extent_index *index, struct extent *extent);
 void pp_extent_index_remove(struct extent_index *index, struct extent *extent);
 /* The smallest extent that fits, and the lowest of those. */
-struct extent *pp_extent_index_best_fit(const struct extent_index *index, size_t size,
-                                        size_t alignment);
+struct extent *pp_extent_index_best_fit(const struct extent_index *index,
+                                        const struct shape *shape);
 size_t pp_extent_index_largest(const struct extent_index *index);
 
 #endif

@@ -13,4 +13,11 @@
 bool pp_forecast_room(struct heap *heap, const struct shape *shape, uint64_t staying,
                       size_t budget);
 
+/*
+ * Keeps for the first waiter the room that pending blocks alone will make, if they will. Otherwise
+ * later, smaller requests could take each piece as it came back, for ever. Replaces the last claim.
+ */
+void pp_forecast_claim(struct heap *heap, const struct shape *shape, size_t budget);
+void pp_forecast_drop_claim(struct heap *heap);
+
 #endif

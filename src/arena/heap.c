@@ -95,16 +95,16 @@ static void merge_with_above(struct heap *heap, struct extent *lower)
     put_descriptor(heap, upper);
 }
 
-static struct extent *carve(struct heap *heap, struct extent *run, size_t size, size_t alignment)
+static struct extent *carve(struct heap *heap, struct extent *run, const struct shape *shape)
 {
     remove_free(heap, run);
-    size_t padding = padding_to(block_base(&run->block), alignment);
+    size_t padding = extent_padding(run, shape);
     if (padding) {
         struct extent *skipped = run;
         run = split(heap, skipped, padding);
         add_free(heap, skipped);
     }
-    size_t pages = round_up(size, PAGE_BYTES);
+    size_t pages = round_up(shape->size, PAGE_BYTES);
     if (run->block.capacity > pages)
         add_free(heap, split(heap, run, pages));
     return run;
@@ -118,6 +118,7 @@ static bool is_idle(const struct chunk *chunk)
 static void detach(struct heap *heap, struct chunk *chunk, struct list *detached)
 {
     heap->total_bytes -= chunk->size;
+    chunk->claim_end = 0;
     list_remove(&chunk->link);
     list_push_back(detached, &chunk->link);
 }
@@ -216,13 +217,12 @@ void pp_heap_forget_chunk(struct heap *heap, struct chunk *chunk)
     lock_release(&heap->lock);
 }
 
-pinpool_status pp_heap_take(struct heap *heap, size_t size, size_t alignment,
-                            struct extent **extent)
+pinpool_status pp_heap_take(struct heap *heap, const struct shape *shape, struct extent **extent)
 {
     lock_acquire(&heap->lock);
-    struct extent *run = pp_extent_index_best_fit(&heap->free_runs, size, alignment);
+    struct extent *run = pp_extent_index_best_fit(&heap->free_runs, shape);
     pinpool_status status = run ? ensure_two_descriptors(heap) : PINPOOL_OK;
-    *extent = run && status == PINPOOL_OK ? carve(heap, run, size, alignment) : NULL;
+    *extent = run && status == PINPOOL_OK ? carve(heap, run, shape) : NULL;
     lock_release(&heap->lock);
     return status;
 }
@@ -248,6 +248,7 @@ struct heap_usage pp_heap_usage(struct heap *heap)
 {
     lock_acquire(&heap->lock);
     struct heap_usage usage = {
+        .total_bytes = heap->total_bytes,
         .free_bytes = heap->free_bytes,
         .largest_free = pp_extent_index_largest(&heap->free_runs),
         .metadata_bytes = heap->metadata_bytes + map_bytes_for(heap->total_bytes),

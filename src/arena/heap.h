@@ -22,9 +22,11 @@ struct heap {
     struct descriptor_batch *batches;
     size_t metadata_bytes;
     void *pool;
+    atomic_bool has_claim; /* also read without the lock */
 };
 
 struct heap_usage {
+    size_t total_bytes;
     size_t free_bytes;
     size_t largest_free;
     size_t metadata_bytes;
@@ -46,8 +48,7 @@ void pp_heap_detach_all(struct heap *heap, struct list *detached);
 void pp_heap_forget_chunk(struct heap *heap, struct chunk *chunk);
 
 /* A miss is OK with *extent NULL. */
-pinpool_status pp_heap_take(struct heap *heap, size_t size, size_t alignment,
-                            struct extent **extent);
+pinpool_status pp_heap_take(struct heap *heap, const struct shape *shape, struct extent **extent);
 void pp_heap_give(struct heap *heap, struct extent *extent);
 
 struct heap_usage pp_heap_usage(struct heap *heap);

@@ -47,6 +47,7 @@ struct shape {
     size_t size;
     size_t alignment; /* of an extent that could serve it: a page or more */
     unsigned size_class;
+    bool first_in_line; /* so it may take what the forecast has claimed */
 };
 
 /*
@@ -55,7 +56,7 @@ struct shape {
  */
 static inline struct shape shape_of(size_t size, size_t alignment)
 {
-    struct shape shape = {size, max_size(alignment, PAGE_BYTES), LARGE_CLASS};
+    struct shape shape = {size, max_size(alignment, PAGE_BYTES), LARGE_CLASS, false};
     if (size <= MAX_SMALL_SIZE && alignment <= PAGE_BYTES)
         shape.size_class = size_class_of(alignment ? round_up(size, alignment) : size);
     return shape;

@@ -66,9 +66,9 @@ static pinpool_status take_nearby(struct request *request)
     if (request->shape.size_class == LARGE_CLASS)
         return take_pages(request);
     struct block *blocks;
-    pinpool_status status = pp_arenas_take_small(
-        &request->pool->arenas, request->cache ? request->cache->home_arena : 0,
-        request->shape.size_class, refill_count(request), &blocks);
+    pinpool_status status = pp_arenas_take_small(&request->pool->arenas,
+                                                 request->cache ? request->cache->home_arena : 0,
+                                                 &request->shape, refill_count(request), &blocks);
     accept(request, blocks);
     return status;
 }
@@ -80,8 +80,8 @@ static pinpool_status take_anywhere(struct request *request)
     pinpool_status status = take_nearby(request);
     if (is_settled(request, status) || request->shape.size_class == LARGE_CLASS)
         return status;
-    accept(request, pp_arenas_borrow_small(&request->pool->arenas, request->shape.size_class,
-                                           refill_count(request)));
+    accept(request,
+           pp_arenas_borrow_small(&request->pool->arenas, &request->shape, refill_count(request)));
     return request->ptr ? PINPOOL_OK : take_pages(request);
 }
 
@@ -121,11 +121,19 @@ static pinpool_status grow_once(struct request *request, struct growth *growth)
     return status;
 }
 
+static bool may_unpin(const struct request *request)
+{
+    const pinpool_pool *pool = request->pool;
+    if (pool->arenas.heap.has_claim && !request->shape.first_in_line)
+        return false;
+    return request->timeout_ms != 0 || !pool->supply.source.ops->unpin_waits_for_gpu;
+}
+
 /* OK with no result means that the pool is at its budget. */
 static pinpool_status take_or_grow(struct request *request)
 {
     struct growth growth = {
-        .may_wait_for_gpu = request->timeout_ms != 0,
+        .may_unpin = may_unpin(request),
         .uses_in_flight = request->uses_in_flight,
     };
     list_init(&growth.surplus);
@@ -178,6 +186,7 @@ static pinpool_status take_turn(struct request *request, enum turn turn)
 {
     switch (turn) {
     case TURN_FIRST:
+        request->shape.first_in_line = true;
         return attempt(request);
     case TURN_LEFTOVERS: /* No poll: the first in line has the first claim on what completes. */
         return take_or_grow(request);
@@ -194,6 +203,7 @@ static pinpool_status wait_in_line(struct request *request, struct waiter *waite
 {
     struct waiters *waiters = &request->pool->waiters;
     struct backoff backoff = {0};
+    int64_t next_claim = 0;
     int64_t next_forecast = pp_clock_now() + FORECAST_PERIOD;
     for (;;) {
         enum turn turn = pp_waiter_begin_turn(waiters, waiter);
@@ -207,6 +217,11 @@ static pinpool_status wait_in_line(struct request *request, struct waiter *waite
             return status;
         if (now >= request->deadline)
             return refuse(request, PINPOOL_ERR_TIMEOUT);
+        if (turn == TURN_FIRST && now >= next_claim) {
+            pp_forecast_claim(&request->pool->arenas.heap, &request->shape,
+                              request->pool->supply.budget);
+            next_claim = next_forecast;
+        }
         int64_t until = earlier(next_forecast, request->deadline);
         if (turn == TURN_FIRST && request->uses_in_flight)
             until = earlier(until, pp_backoff_next(&backoff));
@@ -225,6 +240,8 @@ static pinpool_status wait_for_room(struct request *request)
                             .cancellations = request->cancellations};
     pp_waiter_join(&request->pool->waiters, &waiter);
     status = wait_in_line(request, &waiter);
+    if (request->shape.first_in_line)
+        pp_forecast_drop_claim(&request->pool->arenas.heap);
     pp_waiter_leave(&request->pool->waiters, &waiter);
     return status;
 }

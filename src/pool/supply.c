@@ -1,6 +1,7 @@
 #include "pool/supply.h"
 
 #include "arena/address_map.h"
+#include "base/clock.h"
 #include "base/error.h"
 #include "pool/chunk_policy.h"
 
@@ -42,7 +43,7 @@ static pinpool_status pin_chunk(struct supply *supply, size_t size, size_t align
         pinned->chunk = (struct chunk){
             .base = pinned->mapping.base,
             .device_base = pinned->mapping.device_base,
-            .size = size,
+            .size = pinned->mapping.size,
         };
         status = pp_heap_prepare_chunk(supply->heap, &pinned->chunk);
         if (status != PINPOOL_OK)
@@ -52,8 +53,8 @@ static pinpool_status pin_chunk(struct supply *supply, size_t size, size_t align
         free(pinned);
         return status;
     }
-    supply->pinned_bytes += size;
-    supply->total_bytes += size;
+    supply->pinned_bytes += pinned->chunk.size;
+    supply->total_bytes += pinned->chunk.size;
     supply->pin_calls++;
     raise_peak(supply);
     list_push_back(chunks, &pinned->chunk.link);
@@ -152,7 +153,7 @@ static bool should_shrink_first(const struct supply *supply, const struct shape 
 /* False if there is nothing that this request may unpin. */
 static bool name_surplus(struct supply *supply, struct growth *growth)
 {
-    if (growth->may_wait_for_gpu || !supply->source.ops->unpin_waits_for_gpu)
+    if (growth->may_unpin)
         pp_heap_detach_idle(supply->heap, 0, &growth->surplus);
     LIST_FOR_EACH (node, &growth->surplus)
         growth->largest_released = max_size(growth->largest_released, chunk_at(node)->chunk.size);
@@ -209,10 +210,9 @@ static pinpool_status pin_reserve(struct supply *supply, size_t bytes, struct li
                     "before allocating, or raise max_pinned",
                     BYTES(missing), BYTES(supply->pinned_bytes), BYTES(supply->budget));
     size_t piece = missing;
-    for (size_t left = missing; left > 0; left -= piece) {
+    for (size_t left = missing; left > 0; left -= chunk_at(pieces->prev)->chunk.size) {
         piece = min_size(piece, left);
-        size_t alignment = piece >= GRANULE_BYTES ? GRANULE_BYTES : PAGE_BYTES;
-        pinpool_status status = pin_at_most(supply, &piece, GRANULE_BYTES, alignment, pieces);
+        pinpool_status status = pin_at_most(supply, &piece, GRANULE_BYTES, PAGE_BYTES, pieces);
         if (status != PINPOOL_OK)
             return status;
     }
@@ -239,10 +239,14 @@ pinpool_status pp_supply_reserve(struct supply *supply, size_t bytes)
         return status;
     bytes = min_size(round_up(bytes, PAGE_BYTES), supply->budget);
     status = try_reserve(supply, bytes);
-    bool short_of_room = status == PINPOOL_ERR_BUDGET || status == PINPOOL_ERR_NO_MEMORY;
-    if (!short_of_room || pp_heap_idle_bytes(supply->heap) == 0)
+    bool refused = status == PINPOOL_ERR_NO_MEMORY && pp_heap_idle_bytes(supply->heap) > 0;
+    if (status != PINPOOL_ERR_BUDGET && !refused)
         return status;
     status = pp_supply_trim(supply, 0);
+    /* Chunks that another thread is unpinning are about to make room too. */
+    for (struct backoff backoff = {0};
+         supply->pinned_bytes > pp_heap_usage(supply->heap).total_bytes;)
+        pp_backoff_pause(&backoff, NO_DEADLINE);
     return status == PINPOOL_OK ? try_reserve(supply, bytes) : status;
 }
 

@@ -28,7 +28,7 @@ struct supply {
 
 /* One request's progress toward a new chunk. */
 struct growth {
-    bool may_wait_for_gpu;
+    bool may_unpin;
     bool uses_in_flight;
     size_t largest_released;
     bool pinned;         /* by the last step */

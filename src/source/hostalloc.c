@@ -8,36 +8,30 @@ static pinpool_status hostalloc_unpin(struct source *source, const struct mappin
     return pp_gpu_unpin(&source->device, mapping->raw);
 }
 
-static pinpool_status pin_raw(struct source *source, size_t raw_size, size_t alignment,
-                              struct mapping *mapping)
-{
-    void *device_pointer;
-    pinpool_status status = pp_gpu_pin(&source->device, raw_size, &mapping->raw, &device_pointer);
-    if (status != PINPOOL_OK)
-        return status;
-    size_t padding = padding_to(mapping->raw, alignment);
-    mapping->raw_size = raw_size;
-    mapping->base = (char *)mapping->raw + padding;
-    mapping->device_base = (char *)device_pointer + padding;
-    return PINPOOL_OK;
-}
-
+/*
+ * Drivers align a small allocation to 512 bytes, and a large one to 2 MiB without promising to. So
+ * a large one is not padded until a driver proves otherwise. The mapping that proves it is kept,
+ * because unpinning it would wait for the GPU.
+ */
 static pinpool_status hostalloc_pin(struct source *source, size_t size, size_t alignment,
                                     struct mapping *mapping)
 {
     pinpool_status status = pp_gpu_load();
     if (status == PINPOOL_OK && !source->device.context)
         status = pp_gpu_open_device(source->wanted_device, &source->device);
+    bool padded = source->seen_misaligned || size + alignment < GRANULE_BYTES;
+    mapping->raw_size = padded ? size + alignment : max_size(size, GRANULE_BYTES);
+    void *device_pointer;
+    if (status == PINPOOL_OK)
+        status = pp_gpu_pin(&source->device, mapping->raw_size, &mapping->raw, &device_pointer);
     if (status != PINPOOL_OK)
         return status;
-    /* Drivers align a large allocation to 2 MiB, without promising to, and a small one to 512. */
-    if (size >= GRANULE_BYTES) {
-        status = pin_raw(source, size, alignment, mapping);
-        if (status != PINPOOL_OK || mapping->base == mapping->raw)
-            return status;
-        status = hostalloc_unpin(source, mapping);
-    }
-    return status == PINPOOL_OK ? pin_raw(source, size + alignment, alignment, mapping) : status;
+    source->seen_misaligned |= !padded && padding_to(mapping->raw, alignment) != 0;
+    size_t padding = padding_to(mapping->raw, padded ? alignment : PAGE_BYTES);
+    mapping->base = (char *)mapping->raw + padding;
+    mapping->device_base = (char *)device_pointer + padding;
+    mapping->size = min_size(size, mapping->raw_size - padding);
+    return PINPOOL_OK;
 }
 
 const struct source_ops pp_hostalloc_ops = {

@@ -11,6 +11,8 @@ static pinpool_status pageable_pin(struct source *source, size_t size, size_t al
 {
     (void)source;
     /* The padding is never touched, so it costs address space alone. */
+    if (size >= GRANULE_BYTES)
+        alignment = GRANULE_BYTES;
     size_t raw_size = size + alignment - PAGE_BYTES;
     void *raw = mmap(NULL, raw_size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (raw == MAP_FAILED)
@@ -18,6 +20,7 @@ static pinpool_status pageable_pin(struct source *source, size_t size, size_t al
                     BYTES(size));
     *mapping = (struct mapping){
         .base = (char *)raw + padding_to(raw, alignment),
+        .size = size,
         .raw = raw,
         .raw_size = raw_size,
     };

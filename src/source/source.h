@@ -6,9 +6,10 @@
 
 enum source_kind { SOURCE_HOSTALLOC, SOURCE_REGISTER, SOURCE_VMM, SOURCE_AUTO, SOURCE_PAGEABLE };
 
-/* The aligned bytes that were asked for, inside what the system gave. */
+/* The bytes that were asked for, inside what the system gave. */
 struct mapping {
-    char *base;
+    char *base; /* on a page */
+    size_t size;
     char *device_base; /* NULL if kernels cannot address it */
     void *raw;
     size_t raw_size;
@@ -18,7 +19,10 @@ struct source;
 
 struct source_ops {
     bool unpin_waits_for_gpu;
-    /* The caller runs one pin at a time. NO_MEMORY means that a smaller size might succeed. */
+    /*
+     * The caller runs one pin at a time. NO_MEMORY means that a smaller size might succeed. Once in
+     * a source's life, the mapping may lack the alignment or be short by a page.
+     */
     pinpool_status (*pin)(struct source *source, size_t size, size_t alignment,
                           struct mapping *mapping);
     pinpool_status (*unpin)(struct source *source, const struct mapping *mapping);
@@ -28,6 +32,7 @@ struct source {
     const struct source_ops *ops;
     int wanted_device;
     struct gpu_device device; /* opened by the first pin */
+    bool seen_misaligned;
 };
 
 extern const struct source_ops pp_hostalloc_ops;

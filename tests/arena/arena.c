@@ -39,7 +39,7 @@ static struct block *take(size_t size, size_t alignment, unsigned arena)
     if (shape.size_class == LARGE_CLASS)
         OK(pp_arenas_take_pages(&set, &shape, &block));
     else
-        OK(pp_arenas_take_small(&set, arena, shape.size_class, 1, &block));
+        OK(pp_arenas_take_small(&set, arena, &shape, 1, &block));
     if (block)
         block_make_live(block, size);
     return block;
@@ -142,7 +142,8 @@ TEST(an_arena_borrows_slots_when_the_heap_is_full)
     take(CHUNK_BYTES, 0, 0);
     take(pp_heap_usage(&set.heap).largest_free, 0, 0);
     ck_assert_ptr_null(take(100, 0, 1));
-    ck_assert_ptr_eq(pp_arenas_borrow_small(&set, size_class_of(100), 1), first + 1);
+    struct shape shape = shape_of(100, 0);
+    ck_assert_ptr_eq(pp_arenas_borrow_small(&set, &shape, 1), first + 1);
 }
 
 static bool room_for(size_t size, uint64_t staying, size_t budget)
@@ -164,6 +165,22 @@ TEST(the_forecast_counts_runs_idle_chunks_and_headroom)
               !room_for(11 * MIB, BLOCK_HELD, 18 * MIB));
     chunks[1].reserved = true;
     ck_assert(room_for(8 * MIB, BLOCK_HELD, 18 * MIB) && !room_for(9 * MIB, BLOCK_HELD, 18 * MIB));
+}
+
+TEST(a_claim_keeps_its_pages_and_slots_from_later_requests)
+{
+    set_up();
+    struct block *pending[] = {take(100, 0, 0), take(MIB, 0, 0)};
+    take(CHUNK_BYTES, 0, 0);
+    for (size_t i = 0; i < ARRAY_LENGTH(pending); i++)
+        pending[i]->state += 1 - BLOCK_LIVE;
+    struct shape wanted = shape_of(7 * MIB, 0);
+    pp_forecast_claim(&set.heap, &wanted, 2 * CHUNK_BYTES);
+    ck_assert_ptr_null(take(MIB + 1, 0, 0));
+    ck_assert_ptr_eq(block_base(take(100, 0, 0)), chunks[0].base + 7 * MIB);
+    pp_forecast_drop_claim(&set.heap);
+    ck_assert_ptr_nonnull(take(MIB + 1, 0, 0));
+    check_heap();
 }
 
 static size_t bytes_cached_after_freeing(struct cache_set *caches, size_t size, size_t count)

@@ -43,6 +43,37 @@ TEST(a_host_function_can_free_while_another_thread_unpins)
     ck_assert_uint_eq(stats_of(pool).live_bytes, 0);
 }
 
+SIM_TEST(a_misaligned_pin_does_not_wait_for_the_gpu)
+{
+    sim->misalign_pins();
+    pinpool_pool *pool = new_pool(NULL);
+    new_stopped_stream();
+    void *block;
+    OK(pinpool_alloc_ex(pool, 2 * MIB, 0, 0, &block));
+    OK(pinpool_free(block));
+    ck_assert_uint_le(sim->pinned_bytes(), stats_of(pool).pinned_bytes + 8 * KIB);
+}
+
+static void *reserve_everything(void *pool)
+{
+    OK(pinpool_reserve(pool, 16 * MIB));
+    return NULL;
+}
+
+SIM_TEST(a_reserve_waits_for_another_threads_unpin)
+{
+    pinpool_pool *pool = new_pool("max_pinned=16M");
+    OK(pinpool_free(must_alloc(pool, MIB)));
+    sim->hang("cudaFreeHost");
+    pthread_t trimmer = start_thread(trim_pool, pool);
+    sim->await_hang();
+    pthread_t reserver = start_thread(reserve_everything, pool);
+    sleep_ms(50);
+    sim->resume();
+    join_thread(trimmer);
+    join_thread(reserver);
+}
+
 static cudaStream_t shared_stream;
 
 static void *make_every_call(void *pool)

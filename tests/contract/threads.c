@@ -116,6 +116,42 @@ TEST(caches_can_be_drained_under_their_running_owners)
     ck_assert_uint_eq(stats.largest_free_bytes, stats.pinned_bytes);
 }
 
+static void *churn_descriptors(void *pool)
+{
+    void *blocks[6] = {0};
+    for (uint64_t seed = 1; !finished;) {
+        void **block = &blocks[random_below(&seed, ARRAY_LENGTH(blocks))];
+        OK(pinpool_free(*block));
+        OK(pinpool_alloc_ex(pool, 20000 + random_below(&seed, 3 * MIB), 8 * KIB, 0, block));
+    }
+    for (size_t i = 0; i < ARRAY_LENGTH(blocks); i++)
+        OK(pinpool_free(blocks[i]));
+    return NULL;
+}
+
+/* The block's pages keep the map entries of earlier blocks, whose descriptors are in use again. */
+TEST(stale_entries_never_hide_a_live_block)
+{
+    pinpool_pool *pool = new_pool("source=pageable,reserve=64M");
+    void *below = must_alloc(pool, 8 * MIB);
+    void *earlier[32];
+    for (size_t i = 0; i < ARRAY_LENGTH(earlier); i++)
+        earlier[i] = must_alloc(pool, 32 * KIB);
+    for (size_t i = ARRAY_LENGTH(earlier); i > 0; i--)
+        OK(pinpool_free(earlier[i - 1]));
+    OK(pinpool_trim(pool, 0));
+    char *block = new_block(pool, MIB);
+    OK(pinpool_free(below));
+    pthread_t churner = start_thread(churn_descriptors, pool);
+    for (size_t i = 0; i < 3000000; i++) {
+        pinpool_block found;
+        OK(pinpool_lookup(block + i % 32 * 32 * KIB, &found, sizeof found));
+        REQUIRE(found.base == block);
+    }
+    finished = true;
+    join_thread(churner);
+}
+
 static pthread_barrier_t barrier;
 static void *contested[20000];
 static _Atomic size_t frees_won;

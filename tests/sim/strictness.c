@@ -31,12 +31,13 @@ TEST_EACH(an_unsafe_call_ruins_a_capture, offences)
 {
     cudaStream_t stream = new_stream();
     unsigned long long id;
-    CUDA(cudaStreamBeginCapture(stream, _i == PIN_ELSEWHERE ? cudaStreamCaptureModeGlobal
-                                                            : cudaStreamCaptureModeRelaxed));
-    if (_i == PIN_ELSEWHERE)
+    enum offence offence = offences[_i];
+    CUDA(cudaStreamBeginCapture(stream, offence == PIN_ELSEWHERE ? cudaStreamCaptureModeGlobal
+                                                                 : cudaStreamCaptureModeRelaxed));
+    if (offence == PIN_ELSEWHERE)
         join_thread(start_thread(pin_in_global_mode, NULL));
     else
-        ck_assert(_i == ASK_FOR_ID ? cudaStreamGetId(stream, &id) : cudaDeviceSynchronize());
+        ck_assert(offence == ASK_FOR_ID ? cudaStreamGetId(stream, &id) : cudaDeviceSynchronize());
     cudaGraph_t graph;
     ck_assert_int_eq(cudaStreamEndCapture(stream, &graph), cudaErrorStreamCaptureInvalidated);
 }

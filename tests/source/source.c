@@ -13,6 +13,7 @@ TEST_EACH(a_mapping_is_aligned_and_writable_to_its_end, kinds)
         struct mapping mapping;
         OK(source.ops->pin(&source, sizes[i / 2], alignment, &mapping));
         ck_assert_uint_eq(padding_to(mapping.base, alignment), 0);
+        ck_assert_uint_eq(mapping.size, sizes[i / 2]);
         ck_assert(mapping.base + sizes[i / 2] <= (char *)mapping.raw + mapping.raw_size);
         ck_assert_int_eq(mapping.device_base != NULL, kinds[_i] == SOURCE_HOSTALLOC);
         memset(mapping.base, 1, sizes[i / 2]);
