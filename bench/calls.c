@@ -172,11 +172,11 @@ static void bench_copy(void)
 {
     CUDA(cudaMalloc(&device, BLOCK));
     CUDA(cudaHostAlloc(&fixed_block, BLOCK, cudaHostAllocDefault));
+    double alone = nanoseconds((struct trial){.work = copy_alone, .threads = 1});
+    printf("%-28s  %.1f\n", "the copy alone", alone);
     struct row row =
         print_row("copy", nanoseconds,
                   (struct trial){.work = cycle_with_copy, .threads = 1, .records = true});
-    double alone = nanoseconds((struct trial){.work = copy_alone, .threads = 1});
-    printf("%-28s  %.1f\n", "the copy alone", alone);
     judge_at_most("times the copy alone", row.of[PINPOOL] / alone, 1.5, 1.3);
     CUDA(cudaFreeHost(fixed_block));
     CUDA(cudaFree(device));

@@ -169,17 +169,19 @@ void pp_heap_attach(struct heap *heap, struct chunk *chunk)
     lock_release(&heap->lock);
 }
 
-size_t pp_heap_idle_bytes(struct heap *heap)
+struct idle_chunks pp_heap_idle(struct heap *heap)
 {
-    size_t bytes = 0;
+    struct idle_chunks idle = {0};
     lock_acquire(&heap->lock);
     LIST_FOR_EACH (node, &heap->chunks) {
         struct chunk *chunk = CONTAINER_OF(node, struct chunk, link);
-        if (is_idle(chunk))
-            bytes += chunk->size;
+        if (is_idle(chunk)) {
+            idle.bytes += chunk->size;
+            idle.largest = max_size(idle.largest, chunk->size);
+        }
     }
     lock_release(&heap->lock);
-    return bytes;
+    return idle;
 }
 
 void pp_heap_detach_idle(struct heap *heap, size_t keep_bytes, struct list *detached)

@@ -32,6 +32,12 @@ struct heap_usage {
     size_t metadata_bytes;
 };
 
+/* The chunks that are wholly free and not reserved. */
+struct idle_chunks {
+    size_t bytes;
+    size_t largest;
+};
+
 void pp_heap_init(struct heap *heap, void *pool);
 /* Every chunk is detached. */
 void pp_heap_destroy(struct heap *heap);
@@ -39,9 +45,8 @@ void pp_heap_destroy(struct heap *heap);
 /* A chunk goes prepare, attach, detach, forget. It may be attached again instead of forgotten. */
 pinpool_status pp_heap_prepare_chunk(struct heap *heap, struct chunk *chunk);
 void pp_heap_attach(struct heap *heap, struct chunk *chunk);
-/* The bytes in chunks that are wholly free and not reserved. */
-size_t pp_heap_idle_bytes(struct heap *heap);
-/* Detaches such chunks until at most keep_bytes of them are left. */
+struct idle_chunks pp_heap_idle(struct heap *heap);
+/* Detaches idle chunks until at most keep_bytes of them are left. */
 void pp_heap_detach_idle(struct heap *heap, size_t keep_bytes, struct list *detached);
 /* Detaches every chunk, whatever is in it. */
 void pp_heap_detach_all(struct heap *heap, struct list *detached);

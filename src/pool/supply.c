@@ -141,9 +141,8 @@ pinpool_status pp_supply_destroy(struct supply *supply)
 }
 
 static bool should_shrink_first(const struct supply *supply, const struct shape *shape,
-                                const struct growth *growth)
+                                const struct growth *growth, size_t idle)
 {
-    size_t idle = pp_heap_idle_bytes(supply->heap);
     if (headroom(supply) < shape->size)
         return headroom(supply) + idle >= shape->size;
     return supply->shrink_before_growth && idle > MAX_IDLE_BEFORE_GROWTH &&
@@ -163,12 +162,17 @@ static bool name_surplus(struct supply *supply, struct growth *growth)
 pinpool_status pp_supply_grow(struct supply *supply, const struct shape *shape,
                               struct growth *growth)
 {
-    if (should_shrink_first(supply, shape, growth) && name_surplus(supply, growth))
+    struct idle_chunks idle = pp_heap_idle(supply->heap);
+    if (should_shrink_first(supply, shape, growth, idle.bytes) && name_surplus(supply, growth))
         return PINPOOL_OK;
     if (headroom(supply) < shape->size)
         return PINPOOL_OK;
-    size_t wanted = pp_chunk_size_for(shape->size, supply->pinned_bytes, growth->largest_released);
-    size_t size = min_size(wanted, headroom(supply));
+    struct chunk_history history = {
+        .pinned = supply->pinned_bytes,
+        .released = growth->largest_released,
+        .stranded = idle.bytes > MAX_IDLE_BEFORE_GROWTH ? min_size(idle.largest, shape->size) : 0,
+    };
+    size_t size = min_size(pp_chunk_size_for(shape->size, history), headroom(supply));
     struct list chunks;
     list_init(&chunks);
     pinpool_status status =
@@ -182,7 +186,7 @@ void pp_supply_pin_ahead(struct supply *supply, size_t wanted)
 {
     if (supply->pinned_bytes >= wanted || !lock_try_acquire(&supply->growth_lock))
         return;
-    size_t size = pp_chunk_size_for(1, supply->pinned_bytes, 0);
+    size_t size = pp_chunk_size_for(1, (struct chunk_history){.pinned = supply->pinned_bytes});
     struct list chunks;
     list_init(&chunks);
     if (size <= headroom(supply))
@@ -239,7 +243,7 @@ pinpool_status pp_supply_reserve(struct supply *supply, size_t bytes)
         return status;
     bytes = min_size(round_up(bytes, PAGE_BYTES), supply->budget);
     status = try_reserve(supply, bytes);
-    bool refused = status == PINPOOL_ERR_NO_MEMORY && pp_heap_idle_bytes(supply->heap) > 0;
+    bool refused = status == PINPOOL_ERR_NO_MEMORY && pp_heap_idle(supply->heap).bytes > 0;
     if (status != PINPOOL_ERR_BUDGET && !refused)
         return status;
     status = pp_supply_trim(supply, 0);

@@ -132,7 +132,7 @@ TEST(random_traffic_keeps_the_heap_and_the_map_whole)
             give(blocks[i]);
     }
     pp_arenas_purge(&set);
-    ck_assert_uint_eq(pp_heap_idle_bytes(&set.heap), 2 * CHUNK_BYTES);
+    ck_assert_uint_eq(pp_heap_idle(&set.heap).bytes, 2 * CHUNK_BYTES);
 }
 
 TEST(an_arena_borrows_slots_when_the_heap_is_full)
@@ -171,7 +171,7 @@ TEST(a_claim_keeps_its_pages_and_slots_from_later_requests)
 {
     set_up();
     struct block *pending[] = {take(100, 0, 0), take(MIB, 0, 0)};
-    take(CHUNK_BYTES, 0, 0);
+    REQUIRE(pending[0] && pending[1] && take(CHUNK_BYTES, 0, 0));
     for (size_t i = 0; i < ARRAY_LENGTH(pending); i++)
         pending[i]->state += 1 - BLOCK_LIVE;
     struct shape wanted = shape_of(7 * MIB, 0);

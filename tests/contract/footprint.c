@@ -144,6 +144,15 @@ TEST_EACH(idle_chunks_go_before_growth_unless_that_could_stall, shrink_cases)
     ck_assert_uint_eq(stats_of(pool).unpin_calls, shrink_cases[_i].unpins);
 }
 
+TEST(a_growing_buffer_stays_modest_when_nothing_can_be_unpinned)
+{
+    pinpool_pool *pool = new_pool(NULL);
+    OK(pinpool_record(new_block(pool, KIB), new_stopped_stream()));
+    for (size_t size = MIB; size <= 256 * MIB; size += MIB)
+        OK(pinpool_free(must_alloc(pool, size)));
+    ck_assert_uint_le(stats_of(pool).peak_pinned_bytes, 512 * MIB);
+}
+
 TEST(stats_follow_a_block_round_its_loop)
 {
     pinpool_pool *pool = new_pool("max_pinned=1G");
