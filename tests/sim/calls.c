@@ -193,11 +193,6 @@ static int control_has_context(int device)
     return has;
 }
 
-static void control_join_streams(void)
-{
-    LOCKED(sim_reset_devices());
-}
-
 EXPORT const struct pinpool_sim pinpool_sim = {
     .fail_call = control_fail,
     .hang = control_hang,
@@ -209,5 +204,4 @@ EXPORT const struct pinpool_sim pinpool_sim = {
     .pinned_bytes = control_pinned_bytes,
     .events = control_events,
     .has_context = control_has_context,
-    .join_streams = control_join_streams,
 };

@@ -56,12 +56,6 @@ static int deactivate(CUcontext context)
     return 0;
 }
 
-void sim_reset_devices(void)
-{
-    for (int ordinal = 0; ordinal < sim_device_count(); ordinal++)
-        deactivate(sim_device(ordinal));
-}
-
 static int set_device(int ordinal)
 {
     CUcontext context = sim_device(ordinal);

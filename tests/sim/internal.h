@@ -64,7 +64,6 @@ int sim_release(int ordinal);
 int sim_push(CUcontext context);
 int sim_pop(CUcontext *context);
 int sim_synchronize_device(void);
-void sim_reset_devices(void);
 
 /* queue.c: a stream's work, and the thread that does it. */
 
@@ -97,7 +96,6 @@ struct queue {
     struct op *last;
     struct CUgraph_st *capture;
     pthread_cond_t work;
-    pthread_t thread;
     bool has_thread;
     bool closed;
     bool finished;

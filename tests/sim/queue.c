@@ -90,7 +90,8 @@ static void start_thread(struct queue *queue)
     sigset_t before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    if (pthread_create(&queue->thread, NULL, serve, queue) != 0)
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, serve, queue) != 0 || pthread_detach(thread) != 0)
         sim_crash("cannot start a stream's thread");
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     queue->has_thread = true;
@@ -204,8 +205,6 @@ static bool reap(CUcontext context)
             link = &queue->next;
             continue;
         }
-        if (queue->has_thread)
-            pthread_join(queue->thread, NULL);
         *link = queue->next;
         pthread_cond_destroy(&queue->work);
         free(queue);

@@ -30,8 +30,6 @@ struct pinpool_sim {
     size_t (*pinned_bytes)(void);
     size_t (*events)(void);
     int (*has_context)(int device);
-    /* Resets every device, so that a leak checker finds no thread of the simulator's. */
-    void (*join_streams)(void);
 };
 
 #endif

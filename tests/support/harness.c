@@ -84,7 +84,6 @@ static void clean_up(void)
     if (sim) {
         ck_assert_uint_eq(sim->pinned_bytes(), 0);
         ck_assert_uint_eq(sim->events(), 0);
-        sim->join_streams();
     }
 }
 
