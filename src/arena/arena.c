@@ -47,7 +47,7 @@ static pinpool_status add_empty_slab(struct heap *heap, struct arena *arena,
         list_push_front(&bin->spare, &slab->link);
     }
     struct extent *extent;
-    struct shape pages = {pp_slab_bytes(size_class), PAGE_BYTES, LARGE_CLASS, shape->first_in_line};
+    struct shape pages = {pp_slab_bytes(size_class), PAGE_BYTES, LARGE_CLASS, shape->arrival};
     pinpool_status status = pp_heap_take(heap, &pages, &extent);
     if (extent) {
         bin->empty = slab_at(list_pop_front(&bin->spare));

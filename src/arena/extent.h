@@ -16,7 +16,8 @@ struct chunk {
     size_t size;
     bool reserved;
     struct extent *first;
-    /* Offsets of the part kept for the first waiter. Written under the heap's lock. */
+    /* The waiter that a part is kept for, and its offsets. Written under the heap's lock. */
+    _Atomic uint64_t claimant;
     _Atomic size_t claim_start;
     _Atomic size_t claim_end;
 };
@@ -44,7 +45,7 @@ static inline size_t extent_claimed_bytes(const struct extent *extent, const str
     const struct chunk *chunk = extent->chunk;
     size_t offset = (size_t)(block_base(&extent->block) - chunk->base);
     size_t claim_end = LOAD_RELAXED(&chunk->claim_end);
-    if (LIKELY(claim_end <= offset) || shape->first_in_line ||
+    if (LIKELY(claim_end <= offset) || shape->arrival <= LOAD_RELAXED(&chunk->claimant) ||
         LOAD_RELAXED(&chunk->claim_start) >= offset + extent->block.capacity)
         return 0;
     return claim_end - offset;

@@ -20,7 +20,15 @@ static enum outlook outlook_of(const struct extent *extent, const struct shape *
     return outlook;
 }
 
-/* What one chunk will offer. For a slot the range is empty: the first waiter gets the next one. */
+struct search {
+    const struct shape *shape;
+    uint64_t staying;
+    size_t budget;
+    unsigned skip; /* places still to pass over */
+    bool claiming;
+};
+
+/* What one chunk will offer. For a slot the range is empty: waiters try for slots in order. */
 struct offer {
     bool fits;
     bool idle;
@@ -28,20 +36,31 @@ struct offer {
     size_t end;
 };
 
-static struct offer offer_of(const struct chunk *chunk, const struct shape *shape, uint64_t staying)
+static bool is_wanted(struct search *search)
 {
+    if (search->skip == 0)
+        return true;
+    search->skip--;
+    return false;
+}
+
+static struct offer offer_of(const struct chunk *chunk, struct search *search)
+{
+    const struct shape *shape = search->shape;
     size_t start = 0;
     size_t end = 0;
     for (const struct extent *extent = chunk->first; extent; extent = extent->above) {
-        enum outlook outlook = outlook_of(extent, shape, staying);
-        if (outlook == OFFERS_SLOT)
-            return (struct offer){.fits = true};
+        enum outlook outlook = outlook_of(extent, shape, search->staying);
         end += extent->block.capacity;
-        if (outlook == STAYS)
+        if (outlook == OFFERS_SLOT && is_wanted(search))
+            return (struct offer){.fits = true};
+        if (outlook != COMES_BACK)
             start = end;
         size_t needed = start + padding_to(chunk->base + start, shape->alignment) + shape->size;
-        if (needed <= end)
+        if (needed <= end && is_wanted(search))
             return (struct offer){.fits = true, .start = start, .end = needed};
+        if (needed <= end)
+            start = end;
     }
     return (struct offer){.idle = start == 0 && !chunk->reserved, .end = end};
 }
@@ -52,54 +71,77 @@ static void drop_claim(struct heap *heap)
 {
     LIST_FOR_EACH (node, &heap->chunks)
         STORE_RELAXED(&CONTAINER_OF(node, struct chunk, link)->claim_end, 0);
-    heap->has_claim = false;
+    heap->claimed_headroom = 0;
+    heap->claimant = NOT_IN_LINE;
 }
 
-static void claim(struct heap *heap, struct chunk *chunk, const struct offer *offer)
+static void claim(struct heap *heap, struct chunk *chunk, const struct offer *offer,
+                  uint64_t arrival)
 {
     if (offer->fits) /* then no idle chunk is needed */
         drop_claim(heap);
+    STORE_RELAXED(&chunk->claimant, arrival);
     STORE_RELAXED(&chunk->claim_start, offer->start);
     STORE_RELAXED(&chunk->claim_end, offer->end);
-    heap->has_claim = true;
 }
 
-static bool find_room(struct heap *heap, const struct shape *shape, uint64_t staying, size_t budget,
-                      bool claiming)
+/* A place is a slot, a run, or enough idle chunks to be replaced by one, with the headroom. */
+static bool find_room(struct heap *heap, struct search search)
 {
-    size_t pinnable = budget - heap->total_bytes;
-    bool room = pinnable >= shape->size;
-    for (struct list *node = heap->chunks.next; node != &heap->chunks && !room; node = node->next) {
+    size_t headroom = search.budget - heap->total_bytes;
+    size_t size = search.shape->size;
+    size_t idle = 0;
+    for (struct list *node = heap->chunks.next;; node = node->next) {
+        if (headroom + idle >= size) {
+            if (is_wanted(&search))
+                break;
+            idle = 0;
+            drop_claim(heap);
+        }
+        if (node == &heap->chunks)
+            return false;
         struct chunk *chunk = CONTAINER_OF(node, struct chunk, link);
-        struct offer offer = offer_of(chunk, shape, staying);
-        pinnable += offer.idle ? chunk->size : 0;
-        room = offer.fits || pinnable >= shape->size;
-        if (claiming && (offer.fits || offer.idle))
-            claim(heap, chunk, &offer);
+        struct offer offer = offer_of(chunk, &search);
+        if (search.claiming && (offer.fits || offer.idle))
+            claim(heap, chunk, &offer, search.shape->arrival);
+        if (offer.fits)
+            return true;
+        idle += offer.idle ? chunk->size : 0;
     }
-    return room;
+    if (search.claiming)
+        heap->claimed_headroom = size - min_size(idle, size);
+    return true;
 }
 
 bool pp_forecast_room(struct heap *heap, const struct shape *shape, uint64_t staying, size_t budget)
 {
     lock_acquire(&heap->lock);
-    bool room = find_room(heap, shape, staying, budget, false);
+    bool room = find_room(heap, (struct search){shape, staying, budget, 0, false});
     lock_release(&heap->lock);
     return room;
 }
 
-void pp_forecast_claim(struct heap *heap, const struct shape *shape, size_t budget)
+bool pp_forecast_claim(struct heap *heap, const struct shape *shape, uint64_t staying,
+                       size_t budget, unsigned skip)
 {
+    bool claimed = false;
     lock_acquire(&heap->lock);
-    drop_claim(heap);
-    if (!find_room(heap, shape, BLOCK_LIVE | BLOCK_HELD, budget, true))
+    if (!heap_claim_binds(heap, shape)) {
         drop_claim(heap);
+        claimed = find_room(heap, (struct search){shape, staying, budget, skip, true});
+        if (claimed)
+            heap->claimant = shape->arrival;
+        else
+            drop_claim(heap);
+    }
     lock_release(&heap->lock);
+    return claimed;
 }
 
-void pp_forecast_drop_claim(struct heap *heap)
+void pp_forecast_drop_claim(struct heap *heap, const struct shape *shape)
 {
     lock_acquire(&heap->lock);
-    drop_claim(heap);
+    if (heap->claimant == shape->arrival)
+        drop_claim(heap);
     lock_release(&heap->lock);
 }

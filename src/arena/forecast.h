@@ -14,10 +14,12 @@ bool pp_forecast_room(struct heap *heap, const struct shape *shape, uint64_t sta
                       size_t budget);
 
 /*
- * Keeps for the first waiter the room that pending blocks alone will make, if they will. Otherwise
- * later, smaller requests could take each piece as it came back, for ever. Replaces the last claim.
+ * Keeps such room for a waiter, from all who came after it: the first place that will do, after
+ * skipping so many. False if there is none, or if an earlier waiter has a claim; there is one claim
+ * at a time. Either way the waiter's last claim is over.
  */
-void pp_forecast_claim(struct heap *heap, const struct shape *shape, size_t budget);
-void pp_forecast_drop_claim(struct heap *heap);
+bool pp_forecast_claim(struct heap *heap, const struct shape *shape, uint64_t staying,
+                       size_t budget, unsigned skip);
+void pp_forecast_drop_claim(struct heap *heap, const struct shape *shape);
 
 #endif

@@ -125,7 +125,7 @@ static void detach(struct heap *heap, struct chunk *chunk, struct list *detached
 
 void pp_heap_init(struct heap *heap, void *pool)
 {
-    *heap = (struct heap){.pool = pool};
+    *heap = (struct heap){.pool = pool, .claimant = NOT_IN_LINE};
     pp_lock_init(&heap->lock, RANK_HEAP);
     list_init(&heap->chunks);
 }

@@ -22,7 +22,9 @@ struct heap {
     struct descriptor_batch *batches;
     size_t metadata_bytes;
     void *pool;
-    atomic_bool has_claim; /* also read without the lock */
+    /* These two are also read without the lock. */
+    _Atomic uint64_t claimant; /* its arrival, or NOT_IN_LINE */
+    _Atomic size_t claimed_headroom;
 };
 
 struct heap_usage {
@@ -37,6 +39,11 @@ struct idle_chunks {
     size_t bytes;
     size_t largest;
 };
+
+static inline bool heap_claim_binds(const struct heap *heap, const struct shape *shape)
+{
+    return heap->claimant < shape->arrival;
+}
 
 void pp_heap_init(struct heap *heap, void *pool);
 /* Every chunk is detached. */

@@ -11,6 +11,7 @@
 #define MIN_ALIGNMENT ((size_t)64)
 #define MAX_ALIGNMENT GRANULE_BYTES
 #define MAX_SMALL_SIZE (4 * PAGE_BYTES)
+#define NOT_IN_LINE UINT64_MAX
 
 enum {
     LINEAR_CLASSES = 4, /* 64 to 256 */
@@ -47,7 +48,7 @@ struct shape {
     size_t size;
     size_t alignment; /* of an extent that could serve it: a page or more */
     unsigned size_class;
-    bool first_in_line; /* so it may take what the forecast has claimed */
+    uint64_t arrival; /* in the line of waiters: it must respect the claims of earlier ones */
 };
 
 /*
@@ -56,7 +57,7 @@ struct shape {
  */
 static inline struct shape shape_of(size_t size, size_t alignment)
 {
-    struct shape shape = {size, max_size(alignment, PAGE_BYTES), LARGE_CLASS, false};
+    struct shape shape = {size, max_size(alignment, PAGE_BYTES), LARGE_CLASS, NOT_IN_LINE};
     if (size <= MAX_SMALL_SIZE && alignment <= PAGE_BYTES)
         shape.size_class = size_class_of(alignment ? round_up(size, alignment) : size);
     return shape;

@@ -31,8 +31,8 @@ void report_as_text(const struct input *input, const struct upload_result *resul
         printf("%s is empty: nothing to copy.\n", input->name);
         return;
     }
-    printf("%s: %" PRIu64 " bytes to %s, in batches of %.4g MiB\n\n", input->name, result->bytes,
-           result->device_name, mebibytes(result->batch_size));
+    printf("%s: %" PRIu64 " bytes to %s, in batches of %zu\n\n", input->name, result->bytes,
+           result->device_name, result->batch_size);
     for (enum method method = 0; method < METHODS; method++)
         printf("  %-24s %7.2f GB/s %9.3f s\n", method_names[method].label,
                gigabytes_per_second(result, method), result->seconds[method]);

@@ -45,10 +45,12 @@ static enum outcome read_and_copy(const struct job *job, void *batch, size_t off
 static enum outcome through_pool(const struct job *job, size_t offset, size_t size)
 {
     void *batch;
-    enum outcome outcome = check_pool(pinpool_alloc(job->pool, size, &batch));
-    if (outcome != SUCCEEDED)
-        return outcome;
-    outcome = read_and_copy(job, batch, offset, size);
+    pinpool_status status = pinpool_alloc(job->pool, size, &batch);
+    if (status == PINPOOL_ERR_BUDGET)
+        return complain(FAILED_GPU, "%s; or choose a smaller --batch", pinpool_last_error());
+    if (status != PINPOOL_OK)
+        return check_pool(status);
+    enum outcome outcome = read_and_copy(job, batch, offset, size);
     pinpool_status freed = pinpool_free_async(batch, job->stream);
     return outcome == SUCCEEDED ? check_pool(freed) : outcome;
 }
@@ -131,8 +133,7 @@ static enum outcome upload_window(const struct job *job, enum method method, dou
 static enum outcome upload_windows(const struct job *job, struct upload_result *result)
 {
     struct input *input = job->input;
-    progress_show(0, input->expected_size);
-    enum outcome outcome = input_next_window(input);
+    enum outcome outcome = SUCCEEDED;
     while (outcome == SUCCEEDED && input->window_size > 0) {
         for (enum method method = 0; method < METHODS && outcome == SUCCEEDED; method++) {
             progress_show(result->bytes + input->window_size * method / METHODS,
@@ -161,13 +162,19 @@ static enum outcome prepare(struct job *job)
     job->batch_size = lesser(job->batch_size, most);
     size_t batches = lesser(WINDOW_SIZE, most) / job->batch_size;
     size_t capacity = (batches > 0 ? batches : 1) * job->batch_size;
+    outcome = input_set_capacity(job->input, capacity);
+    if (outcome == SUCCEEDED)
+        outcome = input_next_window(job->input);
+    if (outcome != SUCCEEDED || job->input->window_size == 0)
+        return outcome;
+    /* No later window is larger than the first, which is all that is known of a pipe. */
+    job->batch_size = lesser(job->batch_size, job->input->window_size);
     job->pageable = malloc(job->batch_size);
     if (!job->pageable)
         return complain(FAILED_GPU, "out of host memory; choose a smaller --batch");
     memset(job->pageable, 1, job->batch_size); /* its page faults are no part of any method */
-    outcome = input_set_capacity(job->input, capacity);
-    if (outcome == SUCCEEDED)
-        outcome = check_cuda(cudaMalloc((void **)&job->device, capacity), "allocate GPU memory");
+    outcome = check_cuda(cudaMalloc((void **)&job->device, job->input->window_size),
+                         "allocate GPU memory");
     if (outcome == SUCCEEDED)
         outcome = check_cuda(cudaStreamCreate(&job->stream), "create a stream");
     return outcome;

@@ -4,8 +4,8 @@
  */
 #include "pool/pool.h"
 
-#include "arena/forecast.h"
 #include "base/clock.h"
+#include "pool/claim.h"
 
 enum { REFILL_BLOCKS = 8, BLOCKS_PER_STREAM = 8 };
 
@@ -124,16 +124,17 @@ static pinpool_status grow_once(struct request *request, struct growth *growth)
 static bool may_unpin(const struct request *request)
 {
     const pinpool_pool *pool = request->pool;
-    if (pool->arenas.heap.has_claim && !request->shape.first_in_line)
+    if (heap_claim_binds(&pool->arenas.heap, &request->shape))
         return false;
     return request->timeout_ms != 0 || !pool->supply.source.ops->unpin_waits_for_gpu;
 }
 
 /* OK with no result means that the pool is at its budget. */
-static pinpool_status take_or_grow(struct request *request)
+static pinpool_status take_or_grow(struct request *request, bool overtaking)
 {
     struct growth growth = {
         .may_unpin = may_unpin(request),
+        .overtaking = overtaking,
         .uses_in_flight = request->uses_in_flight,
     };
     list_init(&growth.surplus);
@@ -154,7 +155,7 @@ static pinpool_status take_or_grow(struct request *request)
 static pinpool_status attempt(struct request *request)
 {
     pinpool_status status = take_completed(request);
-    return is_settled(request, status) ? status : take_or_grow(request);
+    return is_settled(request, status) ? status : take_or_grow(request, false);
 }
 
 static pinpool_status refuse(const struct request *request, pinpool_status status)
@@ -186,10 +187,9 @@ static pinpool_status take_turn(struct request *request, enum turn turn)
 {
     switch (turn) {
     case TURN_FIRST:
-        request->shape.first_in_line = true;
         return attempt(request);
     case TURN_LEFTOVERS: /* No poll: the first in line has the first claim on what completes. */
-        return take_or_grow(request);
+        return take_or_grow(request, true);
     case TURN_CANCELLED:
         return FAIL(PINPOOL_ERR_CANCELLED, "the wait for %s was ended by pinpool_cancel_waits",
                     BYTES(request->shape.size));
@@ -203,7 +203,7 @@ static pinpool_status wait_in_line(struct request *request, struct waiter *waite
 {
     struct waiters *waiters = &request->pool->waiters;
     struct backoff backoff = {0};
-    int64_t next_claim = 0;
+    struct claim_schedule claims = {0};
     int64_t next_forecast = pp_clock_now() + FORECAST_PERIOD;
     for (;;) {
         enum turn turn = pp_waiter_begin_turn(waiters, waiter);
@@ -217,11 +217,9 @@ static pinpool_status wait_in_line(struct request *request, struct waiter *waite
             return status;
         if (now >= request->deadline)
             return refuse(request, PINPOOL_ERR_TIMEOUT);
-        if (turn == TURN_FIRST && now >= next_claim) {
-            pp_forecast_claim(&request->pool->arenas.heap, &request->shape,
-                              request->pool->supply.budget);
-            next_claim = next_forecast;
-        }
+        if (turn != TURN_NONE)
+            pp_claim_update(&claims, &request->pool->arenas.heap, &request->shape,
+                            is_patient(request), request->pool->supply.budget);
         int64_t until = earlier(next_forecast, request->deadline);
         if (turn == TURN_FIRST && request->uses_in_flight)
             until = earlier(until, pp_backoff_next(&backoff));
@@ -239,9 +237,9 @@ static pinpool_status wait_for_room(struct request *request)
     struct waiter waiter = {.patient = is_patient(request),
                             .cancellations = request->cancellations};
     pp_waiter_join(&request->pool->waiters, &waiter);
+    request->shape.arrival = waiter.since;
     status = wait_in_line(request, &waiter);
-    if (request->shape.first_in_line)
-        pp_forecast_drop_claim(&request->pool->arenas.heap);
+    pp_forecast_drop_claim(&request->pool->arenas.heap, &request->shape);
     pp_waiter_leave(&request->pool->waiters, &waiter);
     return status;
 }

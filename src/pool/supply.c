@@ -165,14 +165,19 @@ pinpool_status pp_supply_grow(struct supply *supply, const struct shape *shape,
     struct idle_chunks idle = pp_heap_idle(supply->heap);
     if (should_shrink_first(supply, shape, growth, idle.bytes) && name_surplus(supply, growth))
         return PINPOOL_OK;
-    if (headroom(supply) < shape->size)
+    size_t room = headroom(supply);
+    if (heap_claim_binds(supply->heap, shape))
+        room -= min_size(room, supply->heap->claimed_headroom);
+    if (growth->overtaking)
+        room = min_size(room, round_up(shape->size, GRANULE_BYTES));
+    if (room < shape->size)
         return PINPOOL_OK;
     struct chunk_history history = {
         .pinned = supply->pinned_bytes,
         .released = growth->largest_released,
         .stranded = idle.bytes > MAX_IDLE_BEFORE_GROWTH ? min_size(idle.largest, shape->size) : 0,
     };
-    size_t size = min_size(pp_chunk_size_for(shape->size, history), headroom(supply));
+    size_t size = min_size(pp_chunk_size_for(shape->size, history), room);
     struct list chunks;
     list_init(&chunks);
     pinpool_status status =
@@ -189,8 +194,8 @@ void pp_supply_pin_ahead(struct supply *supply, size_t wanted)
     size_t size = pp_chunk_size_for(1, (struct chunk_history){.pinned = supply->pinned_bytes});
     struct list chunks;
     list_init(&chunks);
-    if (size <= headroom(supply))
-        (void)pin_chunk(supply, size, PAGE_BYTES, &chunks);
+    if (!supply->pin_ahead_failed && size <= headroom(supply) / 2)
+        supply->pin_ahead_failed = pin_chunk(supply, size, PAGE_BYTES, &chunks) != PINPOOL_OK;
     attach_all(supply, &chunks, false);
     lock_release(&supply->growth_lock);
 }

@@ -4,7 +4,7 @@
  * The first in line tries whenever something changes. A patient request, one that also waits for
  * other threads' frees, tries only when it is first. An impatient one must not be held up by those
  * frees, nor by a stream that it has no need of, so it may take what is left each time the first
- * has tried and failed: that is, what the first has not claimed.
+ * has tried and failed: that is, what no earlier waiter has claimed.
  */
 #ifndef PINPOOL_POOL_WAITERS_H
 #define PINPOOL_POOL_WAITERS_H

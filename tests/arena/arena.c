@@ -175,12 +175,30 @@ TEST(a_claim_keeps_its_pages_and_slots_from_later_requests)
     for (size_t i = 0; i < ARRAY_LENGTH(pending); i++)
         pending[i]->state += 1 - BLOCK_LIVE;
     struct shape wanted = shape_of(7 * MIB, 0);
-    pp_forecast_claim(&set.heap, &wanted, 2 * CHUNK_BYTES);
+    wanted.arrival = 1;
+    ck_assert(!pp_forecast_claim(&set.heap, &wanted, BLOCK_LIVE, 2 * CHUNK_BYTES, 1));
+    ck_assert(pp_forecast_claim(&set.heap, &wanted, BLOCK_LIVE, 2 * CHUNK_BYTES, 0));
     ck_assert_ptr_null(take(MIB + 1, 0, 0));
     ck_assert_ptr_eq(block_base(take(100, 0, 0)), chunks[0].base + 7 * MIB);
-    pp_forecast_drop_claim(&set.heap);
+    pp_forecast_drop_claim(&set.heap, &wanted);
     ck_assert_ptr_nonnull(take(MIB + 1, 0, 0));
     check_heap();
+}
+
+TEST(a_claim_on_chunks_to_replace_includes_the_headroom)
+{
+    set_up();
+    take(CHUNK_BYTES, 0, 0);
+    struct shape wanted = shape_of(11 * MIB, 0);
+    struct shape later = wanted;
+    wanted.arrival = 1;
+    later.arrival = 2;
+    ck_assert(pp_forecast_claim(&set.heap, &later, BLOCK_LIVE, 20 * MIB, 0));
+    ck_assert(pp_forecast_claim(&set.heap, &wanted, BLOCK_LIVE, 20 * MIB, 0));
+    ck_assert(!pp_forecast_claim(&set.heap, &later, BLOCK_LIVE, 20 * MIB, 0));
+    pp_forecast_drop_claim(&set.heap, &later);
+    ck_assert_uint_eq(set.heap.claimed_headroom, 3 * MIB);
+    ck_assert_ptr_null(take(100, 0, 0));
 }
 
 static size_t bytes_cached_after_freeing(struct cache_set *caches, size_t size, size_t count)

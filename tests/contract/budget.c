@@ -180,45 +180,6 @@ TEST_EACH(a_waiter_does_not_hold_up_a_plain_allocation_that_fits, long_waits)
     expect_served(&request);
 }
 
-static atomic_bool served;
-
-static void work_briefly(void *unused)
-{
-    (void)unused;
-    sleep_ms(2);
-}
-
-static void *keep_pool_full(void *pool)
-{
-    cudaStream_t stream;
-    CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-    while (!served) {
-        CUDA(cudaLaunchHostFunc(stream, work_briefly, NULL));
-        free_one_on(pool, MIB, stream);
-    }
-    CUDA(cudaStreamDestroy(stream));
-    return NULL;
-}
-
-/* The second has to replace the pool's chunks. */
-static const struct {
-    const char *options;
-    size_t size;
-} starving[] = {{"max_pinned=16M,reserve=16M", 4 * MIB}, {"max_pinned=16M", 10 * MIB}};
-
-TEST_EACH(a_stream_of_small_requests_does_not_starve_a_large_one, starving)
-{
-    pinpool_pool *pool = new_pool(starving[_i].options);
-    pthread_t producer = start_thread(keep_pool_full, pool);
-    while (stats_of(pool).total_waits == 0)
-        sleep_ms(1);
-    void *block;
-    OK(pinpool_alloc_ex(pool, starving[_i].size, 0, 20000, &block));
-    OK(pinpool_free(block));
-    served = true;
-    join_thread(producer);
-}
-
 TEST(cancel_wakes_every_waiter_and_spares_later_ones)
 {
     pinpool_pool *pool = new_pool("max_pinned=1M,source=pageable");

@@ -1,0 +1,108 @@
+/* At the budget, later and smaller requests neither starve a waiter nor are blocked by it for good.
+ */
+#include "support/fixtures.h"
+
+static atomic_bool served;
+static long fill_ms;
+
+static void work_briefly(void *unused)
+{
+    (void)unused;
+    sleep_ms(2);
+}
+
+/* Always has a block live, if filling takes time, and otherwise keeps the pool full of pending. */
+static void *produce(void *pool)
+{
+    cudaStream_t stream;
+    CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    while (!served) {
+        void *block;
+        if (pinpool_alloc(pool, MIB, &block) != PINPOOL_OK)
+            continue;
+        sleep_ms(fill_ms);
+        if (!fill_ms)
+            CUDA(cudaLaunchHostFunc(stream, work_briefly, NULL));
+        OK(pinpool_free_async(block, stream));
+    }
+    CUDA(cudaStreamDestroy(stream));
+    return NULL;
+}
+
+static void expect_served_beside_producers(pinpool_pool *pool, size_t size, int64_t timeout_ms)
+{
+    pthread_t producers[4];
+    size_t count = fill_ms ? ARRAY_LENGTH(producers) : 1;
+    for (size_t i = 0; i < count; i++)
+        producers[i] = start_thread(produce, pool);
+    while (stats_of(pool).total_blocks < 30)
+        sleep_ms(1);
+    void *block;
+    OK(pinpool_alloc_ex(pool, size, 0, timeout_ms, &block));
+    OK(pinpool_free(block));
+    served = true;
+    for (size_t i = 0; i < count; i++)
+        join_thread(producers[i]);
+}
+
+TEST(a_waiter_gets_its_run)
+{
+    expect_served_beside_producers(new_pool("max_pinned=16M,reserve=16M"), 4 * MIB, 20000);
+}
+
+TEST(a_waiter_gets_the_chunks_that_it_must_replace)
+{
+    expect_served_beside_producers(new_pool("max_pinned=16M"), 10 * MIB, 20000);
+}
+
+TEST(a_waiter_gets_room_that_always_has_a_live_block_in_it)
+{
+    fill_ms = 3;
+    expect_served_beside_producers(new_pool("max_pinned=16M,reserve=16M"), 16 * MIB, 20000);
+}
+
+/* A real GPU may run host functions one at a time, and this needs two. */
+SIM_TEST(a_waiter_does_not_keep_to_room_on_a_stopped_stream)
+{
+    pinpool_pool *pool = new_pool("max_pinned=16M,reserve=16M");
+    free_one_on(pool, 4 * MIB, new_stopped_stream());
+    expect_served_beside_producers(pool, 4 * MIB, 20000);
+}
+
+TEST(a_plain_request_gets_its_run_behind_a_waiter_that_needs_a_free)
+{
+    pinpool_pool *pool = new_pool("max_pinned=17M,reserve=17M");
+    void *obstacle = must_alloc(pool, MIB);
+    struct request first = {.pool = pool, .size = 17 * MIB, .timeout_ms = PINPOOL_WAIT_FOREVER};
+    start_waiting_request(&first);
+    expect_served_beside_producers(pool, 4 * MIB, PINPOOL_WAIT_DEFAULT);
+    OK(pinpool_free(obstacle));
+    OK(finish_request(&first));
+    OK(pinpool_free(first.ptr));
+}
+
+TEST(a_waiter_on_a_stopped_stream_lets_a_plain_request_into_its_room)
+{
+    pinpool_pool *pool = new_pool("max_pinned=16M,reserve=16M");
+    free_one_on(pool, 32 * KIB, new_stopped_stream());
+    struct request first = {.pool = pool, .size = 16 * MIB, .timeout_ms = PINPOOL_WAIT_FOREVER};
+    start_waiting_request(&first);
+    for (int i = 0; i < 100; i++)
+        OK(pinpool_free(must_alloc(pool, 64)));
+    resume_stream();
+    OK(finish_request(&first));
+    OK(pinpool_free(first.ptr));
+}
+
+TEST(a_plain_request_leaves_a_waiter_the_headroom_that_it_needs)
+{
+    pinpool_pool *pool = new_pool("max_pinned=16M");
+    free_one_on(pool, 8 * MIB, new_stopped_stream());
+    struct request first = {.pool = pool, .size = 12 * MIB, .timeout_ms = PINPOOL_WAIT_DEFAULT};
+    start_waiting_request(&first);
+    sleep_ms(30); /* into the claim's first pause */
+    new_block(pool, 64);
+    resume_stream();
+    OK(finish_request(&first));
+    OK(pinpool_free(first.ptr));
+}
