@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "pool/claim.h"
 
-enum { REFILL_BLOCKS = 8, BLOCKS_PER_STREAM = 8 };
+enum { REFILL_BLOCKS = 8 };
 
 /* A forecast can walk the whole heap, so a waiter repeats it only this often. */
 #define FORECAST_PERIOD (20 * MILLISECOND)
@@ -88,15 +88,7 @@ static pinpool_status take_anywhere(struct request *request)
 /* The poll puts what it retires into this thread's cache first. */
 static pinpool_status take_completed(struct request *request)
 {
-    struct poll_result poll = pp_tracker_poll(&request->pool->tracker);
-    request->uses_in_flight = poll.streams_busy > 0;
-    /*
-     * A poll asks each stream once. If the pool is too small for a stream to have several small
-     * blocks in flight, that is a query for every record, which doubles a record's cost.
-     */
-    if (request->shape.size_class != LARGE_CLASS)
-        pp_supply_pin_ahead(&request->pool->supply,
-                            poll.streams_asked * BLOCKS_PER_STREAM * request->shape.size);
+    request->uses_in_flight = pp_tracker_poll(&request->pool->tracker);
     struct block *block = NULL;
     if (request->cache && request->shape.alignment == PAGE_BYTES)
         block = cache_pop(request->cache, request->shape.size_class, request->shape.size);

@@ -69,7 +69,7 @@ pinpool_status pp_pool_check_destroyable(pinpool_pool *pool)
 pinpool_status pp_pool_destroy(pinpool_pool *pool)
 {
     struct backoff backoff = {0};
-    while (pp_tracker_poll(&pool->tracker).streams_busy > 0)
+    while (pp_tracker_poll(&pool->tracker))
         pp_backoff_pause(&backoff, NO_DEADLINE);
     if (pool->any_held_by_failure && pp_gpu_load() == PINPOOL_OK)
         pp_gpu_quiesce();

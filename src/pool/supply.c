@@ -187,19 +187,6 @@ pinpool_status pp_supply_grow(struct supply *supply, const struct shape *shape,
     return status == PINPOOL_ERR_NO_MEMORY && name_surplus(supply, growth) ? PINPOOL_OK : status;
 }
 
-void pp_supply_pin_ahead(struct supply *supply, size_t wanted)
-{
-    if (supply->pinned_bytes >= wanted || !lock_try_acquire(&supply->growth_lock))
-        return;
-    size_t size = pp_chunk_size_for(1, (struct chunk_history){.pinned = supply->pinned_bytes});
-    struct list chunks;
-    list_init(&chunks);
-    if (!supply->pin_ahead_failed && size <= headroom(supply) / 2)
-        supply->pin_ahead_failed = pin_chunk(supply, size, PAGE_BYTES, &chunks) != PINPOOL_OK;
-    attach_all(supply, &chunks, false);
-    lock_release(&supply->growth_lock);
-}
-
 pinpool_status pp_supply_trim(struct supply *supply, size_t keep_bytes)
 {
     struct list idle;

@@ -18,7 +18,6 @@ struct supply {
     struct heap *heap;
     size_t budget;
     bool shrink_before_growth;
-    bool pin_ahead_failed; /* then it is not tried again */
     _Atomic size_t pinned_bytes;
     _Atomic size_t peak_bytes;
     _Atomic size_t reserved_bytes;
@@ -45,8 +44,6 @@ pinpool_status pp_supply_destroy(struct supply *supply);
 /* Needs the growth lock. Pins a chunk, or names a surplus, or does neither: that is the budget. */
 pinpool_status pp_supply_grow(struct supply *supply, const struct shape *shape,
                               struct growth *growth);
-/* Pins one more chunk if less than wanted is pinned, and the budget has room to spare. */
-void pp_supply_pin_ahead(struct supply *supply, size_t wanted);
 /* Empties chunks. One that the driver refuses to unpin is reported, and returns to the heap. */
 pinpool_status pp_supply_unpin(struct supply *supply, struct list *chunks);
 

@@ -60,38 +60,36 @@ static void drop_if_vacant(struct tracker *tracker, struct timeline *timeline)
 }
 
 /*
- * Needs the poll lock. Others only add at the front of the list, so the links from its first node
- * onward hold still.
+ * Needs the poll lock. Gives the number of streams with uses still in flight. Others only add at
+ * the front of the list, so the links from its first node onward hold still.
  */
-static struct poll_result sweep(struct tracker *tracker, unsigned idle_sweeps_kept)
+static size_t sweep(struct tracker *tracker, unsigned idle_sweeps_kept)
 {
     lock_acquire(&tracker->table_lock);
     struct list *node = tracker->active.next;
     lock_release(&tracker->table_lock);
     uint64_t queries = 0;
-    struct poll_result result = {0};
+    size_t busy = 0;
     while (node != &tracker->active) {
         struct timeline *timeline = timeline_at(node);
         node = node->next;
         if (timeline_length(timeline) > 0) {
             queries += pp_timeline_poll(timeline, &tracker->retirer);
             timeline->idle_sweeps = 0;
-            result.streams_asked++;
         }
         if (timeline_length(timeline) > 0)
-            result.streams_busy++;
+            busy++;
         else if (timeline->idle_sweeps++ >= idle_sweeps_kept)
             drop_if_vacant(tracker, timeline);
     }
     tracker->queries += queries;
-    tracker->busy_streams = result.streams_busy;
+    tracker->busy_streams = busy;
     lock_acquire(&tracker->table_lock);
-    tracker->sweep_at =
-        tracker->by_stream.count + max_size(result.streams_busy, NEW_STREAMS_PER_SWEEP);
+    tracker->sweep_at = tracker->by_stream.count + max_size(busy, NEW_STREAMS_PER_SWEEP);
     STORE_RELAXED(&tracker->records_until_stale,
                   max_size(tracker->by_stream.count, MIN_RECORDS_UNTIL_STALE));
     lock_release(&tracker->table_lock);
-    return result;
+    return busy;
 }
 
 /* Needs the table's lock. NULL if memory ran out. */
@@ -203,12 +201,12 @@ pinpool_status pp_tracker_record(struct tracker *tracker, void *owner, gpu_strea
     return status;
 }
 
-struct poll_result pp_tracker_poll(struct tracker *tracker)
+bool pp_tracker_poll(struct tracker *tracker)
 {
     lock_acquire(&tracker->poll_lock);
-    struct poll_result result = sweep(tracker, IDLE_SWEEPS_KEPT);
+    bool in_flight = sweep(tracker, IDLE_SWEEPS_KEPT) > 0;
     lock_release(&tracker->poll_lock);
-    return result;
+    return in_flight;
 }
 
 void pp_tracker_refresh(struct tracker *tracker)

@@ -39,11 +39,6 @@ enum record_outcome {
     RECORD_FAILED,
 };
 
-struct poll_result {
-    size_t streams_asked;
-    size_t streams_busy; /* with uses still in flight */
-};
-
 struct tracker_usage {
     size_t streams;
     size_t events;
@@ -58,8 +53,8 @@ void pp_tracker_destroy(struct tracker *tracker);
 /* May poll. *outcome is RECORD_FAILED exactly when the status is not OK. */
 pinpool_status pp_tracker_record(struct tracker *tracker, void *owner, gpu_stream stream,
                                  enum record_outcome *outcome);
-/* Retires every completed use. */
-struct poll_result pp_tracker_poll(struct tracker *tracker);
+/* Retires every completed use. True if any is still in flight. */
+bool pp_tracker_poll(struct tracker *tracker);
 /* Polls, but only if there have been enough records since the last poll to pay for it. */
 void pp_tracker_refresh(struct tracker *tracker);
 /* Polls, then drops the idle timelines and destroys their events. */

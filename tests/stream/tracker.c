@@ -22,7 +22,7 @@ static void set_up(void)
 static void finish(void)
 {
     CUDA(cudaDeviceSynchronize());
-    ck_assert_uint_eq(pp_tracker_poll(&tracker).streams_busy, 0);
+    ck_assert(!pp_tracker_poll(&tracker));
     pp_tracker_destroy(&tracker);
 }
 
@@ -46,7 +46,7 @@ TEST_EACH(a_poll_retires_exactly_the_completed_uses_in_few_queries, stops)
         }
         ck_assert_int_eq(record(i, stream), RECORD_ADDED);
     }
-    ck_assert_uint_eq(pp_tracker_poll(&tracker).streams_busy, 1);
+    ck_assert(pp_tracker_poll(&tracker));
     ck_assert_uint_le(pp_tracker_usage(&tracker).queries, 12);
     for (size_t i = 0; i <= 40; i++)
         ck_assert_int_eq(owners[i].completed, i < stops[_i]);
@@ -74,7 +74,7 @@ TEST(a_thousand_streams_are_told_apart)
     stop_stream(streams[500]);
     for (size_t i = 0; i < ARRAY_LENGTH(owners); i++)
         record(i, streams[i]);
-    while (pp_tracker_poll(&tracker).streams_busy > 1)
+    while (pp_tracker_poll(&tracker) && pp_tracker_usage(&tracker).streams > 1)
         sleep_ms(1);
     for (size_t i = 0; i < ARRAY_LENGTH(owners); i++)
         REQUIRE(owners[i].completed == (i != 500));
