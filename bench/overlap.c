@@ -1,10 +1,11 @@
 /*
- * Fill, copy and compute on 64 MiB batches. The copy's speed is given; the number of filling
- * threads and the kernel's length are chosen to match it. One stream copies and one
- * computes, with a ring of device buffers between them.
+ * Fill, copy and compute on 64 MiB batches. One stream copies and one computes, with a ring of
+ * device buffers between them, and the kernel's length is chosen to match the copy.
  *
- * It runs with two ways of filling, because the host's memory is shared by the fill and the copy:
- * at the link's full rate, the copy slows down far more beside memset than beside streaming stores.
+ * One thread fills far more slowly than the link copies, so there are two ways to make those stages
+ * equal: copy each batch several times, or fill on several threads. The second also loads the
+ * host's memory, which slows the copy whatever the allocator; a fixed ring of buffers shows how
+ * much.
  */
 #include "bench.h"
 
@@ -58,6 +59,7 @@ struct pipeline {
     __typeof__(cuLaunchKernel) *launch;
     void (*fill)(void *batch, int value);
     unsigned rounds;
+    long copies; /* of each batch */
     int threads;
     int stages;
     atomic_int batches_left;
@@ -112,7 +114,8 @@ static void process(struct pipeline *pipeline, void *batch, int value, cudaEvent
     cudaStream_t kernels = stream_number(1);
     if (pipeline->stages & COPY) {
         CUDA(cudaStreamWaitEvent(copies, slot->consumed, 0));
-        CUDA(cudaMemcpyAsync(slot->device, batch, BATCH, cudaMemcpyHostToDevice, copies));
+        for (long i = 0; i < pipeline->copies; i++)
+            CUDA(cudaMemcpyAsync(slot->device, batch, BATCH, cudaMemcpyHostToDevice, copies));
         if (done)
             CUDA(cudaEventRecord(done, copies));
         else
@@ -159,39 +162,47 @@ static double milliseconds_per_batch(struct pipeline *pipeline, int stages, int 
 static double median_of(struct pipeline *pipeline, int stages)
 {
     double results[REPEATS];
-    milliseconds_per_batch(pipeline, stages, 100);
+    milliseconds_per_batch(pipeline, stages, 20);
     for (int i = 0; i < REPEATS; i++)
-        results[i] = milliseconds_per_batch(pipeline, stages, 600);
+        results[i] = milliseconds_per_batch(pipeline, stages, (int)(400 / pipeline->copies) + 50);
     return quantile(results, REPEATS, 0.5);
 }
 
-static void balance(struct pipeline *pipeline)
+static void balance(struct pipeline *pipeline, bool one_thread)
 {
     long cpus = sysconf(_SC_NPROCESSORS_ONLN);
     pipeline->threads = 1;
     pipeline->rounds = 1000;
+    pipeline->copies = 1;
     milliseconds_per_batch(pipeline, ALL, 50);
-    double copy = milliseconds_per_batch(pipeline, COPY, 50);
+    double copy = milliseconds_per_batch(pipeline, COPY, 100);
+    if (one_thread) {
+        pipeline->copies = lround(ceil(milliseconds_per_batch(pipeline, FILL, 50) / copy));
+        copy *= (double)pipeline->copies;
+    }
     for (int i = 0; i < 3; i++)
         pipeline->rounds =
             (unsigned)ceil(pipeline->rounds * copy / milliseconds_per_batch(pipeline, COMPUTE, 50));
-    while (pipeline->threads < MAX_THREADS && pipeline->threads < cpus &&
+    while (!one_thread && pipeline->threads < MAX_THREADS && pipeline->threads < cpus &&
            milliseconds_per_batch(pipeline, FILL, 100) > copy * 1.05)
         pipeline->threads++;
 }
 
-static double measure(struct pipeline *pipeline, const char *name, void (*filler)(void *, int))
+static double measure(struct pipeline *pipeline, const char *name, void (*filler)(void *, int),
+                      bool one_thread)
 {
     pipeline->fill = filler;
-    balance(pipeline);
+    balance(pipeline, one_thread);
     double fill = median_of(pipeline, FILL);
     double copy = median_of(pipeline, COPY);
     double compute = median_of(pipeline, COMPUTE);
     double all = median_of(pipeline, ALL);
     double bare = median_of(pipeline, ALL | NO_POOL);
-    printf("%s on %d threads\n  fill %.3f  copy %.3f  compute %.3f  in turn %.3f  pinpool %.3f  "
+    printf("%s on %d threads, each batch copied %ld times\n  fill %.3f  copy %.3f  compute %.3f  "
+           "in turn %.3f  pinpool %.3f  "
            "a fixed ring with no allocator %.3f\n",
-           name, pipeline->threads, fill, copy, compute, fill + copy + compute, all, bare);
+           name, pipeline->threads, pipeline->copies, fill, copy, compute, fill + copy + compute,
+           all, bare);
     return all / fmax(fill, fmax(copy, compute));
 }
 
@@ -210,11 +221,13 @@ void bench_overlap(void)
         CUDA(cudaHostAlloc(&own->data, BATCH, cudaHostAllocDefault));
         CUDA(cudaEventCreateWithFlags(&own->copied, cudaEventDisableTiming));
     }
+    static const char ratio[] = "times the slowest stage";
+    judge_at_most(ratio, measure(&pipeline, "memset", fill_with_memset, true), 1.10, 1.02);
 #ifdef __SSE2__
-    judge_at_most("times the slowest stage",
-                  measure(&pipeline, "streaming stores", fill_with_streaming_stores), 1.10, 1.02);
+    judge_at_most(ratio, measure(&pipeline, "streaming stores", fill_with_streaming_stores, false),
+                  1.10, 1.02);
 #endif
-    printf("    times the slowest stage: %.4g\n", measure(&pipeline, "memset", fill_with_memset));
+    printf("    %s: %.4g\n", ratio, measure(&pipeline, "memset", fill_with_memset, false));
     for (struct fixed_batch *own = pipeline.fixed; own < pipeline.fixed + HOST_BATCHES; own++) {
         CUDA(cudaFreeHost(own->data));
         CUDA(cudaEventDestroy(own->copied));

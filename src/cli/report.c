@@ -31,7 +31,7 @@ void report_as_text(const struct input *input, const struct upload_result *resul
         printf("%s is empty: nothing to copy.\n", input->name);
         return;
     }
-    printf("%s: %" PRIu64 " bytes to %s, in batches of %zu\n\n", input->name, result->bytes,
+    printf("%s: %" PRIu64 " bytes to %s, in batches of %zu bytes\n\n", input->name, result->bytes,
            result->device_name, result->batch_size);
     for (enum method method = 0; method < METHODS; method++)
         printf("  %-24s %7.2f GB/s %9.3f s\n", method_names[method].label,

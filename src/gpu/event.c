@@ -51,14 +51,25 @@ pinpool_status pp_gpu_record_event(gpu_event event, gpu_stream stream)
     return CHECKED(EventRecord, event, stream);
 }
 
-enum gpu_event_state pp_gpu_query_event(gpu_event event)
+enum gpu_event_state pp_gpu_query_event(struct gpu_queries *queries, gpu_event event)
 {
-    struct driver_scope scope;
-    if (pp_driver_enter(&scope, NULL) != PINPOOL_OK)
-        return GPU_EVENT_UNKNOWN;
+    if (!queries->relaxed) {
+        struct driver_scope scope;
+        if (pp_driver_enter(&scope, NULL) != PINPOOL_OK)
+            return GPU_EVENT_UNKNOWN;
+        queries->relaxed = true;
+        queries->outer_mode = (int)scope.outer_mode;
+    }
+    queries->count++;
     CUresult result = DRIVER(EventQuery, event);
-    pp_driver_leave(&scope);
     if (result == CUDA_SUCCESS)
         return GPU_EVENT_COMPLETE;
     return result == CUDA_ERROR_NOT_READY ? GPU_EVENT_IN_FLIGHT : GPU_EVENT_UNKNOWN;
+}
+
+void pp_gpu_end_queries(struct gpu_queries *queries)
+{
+    if (queries->relaxed)
+        pp_driver_leave(&(struct driver_scope){(CUstreamCaptureMode)queries->outer_mode, NULL});
+    queries->relaxed = false;
 }

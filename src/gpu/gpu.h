@@ -65,6 +65,15 @@ enum gpu_event_state { GPU_EVENT_COMPLETE, GPU_EVENT_IN_FLIGHT, GPU_EVENT_UNKNOW
 pinpool_status pp_gpu_create_event(gpu_context context, gpu_event *event);
 void pp_gpu_destroy_event(gpu_event event);
 pinpool_status pp_gpu_record_event(gpu_event event, gpu_stream stream);
-enum gpu_event_state pp_gpu_query_event(gpu_event event);
+
+/* A run of queries on one thread, which share one change of capture mode. Starts as {0}. */
+struct gpu_queries {
+    uint64_t count;
+    bool relaxed;
+    int outer_mode;
+};
+
+enum gpu_event_state pp_gpu_query_event(struct gpu_queries *queries, gpu_event event);
+void pp_gpu_end_queries(struct gpu_queries *queries);
 
 #endif

@@ -142,12 +142,12 @@ static struct use *use_at_position(struct timeline *timeline, size_t position)
 
 /* Needs the uses lock, and drops it while it asks the driver about one use. */
 static enum gpu_event_state probe(struct timeline *timeline, size_t position,
-                                  const struct retirer *retirer)
+                                  const struct retirer *retirer, struct gpu_queries *queries)
 {
     struct use *use = use_at_position(timeline, position);
     timeline->queried = use;
     spin_release(&timeline->uses_lock);
-    enum gpu_event_state state = pp_gpu_query_event(use->event);
+    enum gpu_event_state state = pp_gpu_query_event(queries, use->event);
     spin_acquire(&timeline->uses_lock);
     timeline->queried = NULL;
     if (state == GPU_EVENT_COMPLETE) {
@@ -163,40 +163,36 @@ static enum gpu_event_state probe(struct timeline *timeline, size_t position,
  * The newest use settles an idle stream, and the oldest a stopped one. Between them the stride
  * doubles until it overshoots and then halves. Uses that arrive meanwhile do not prolong the poll.
  */
-size_t pp_timeline_poll(struct timeline *timeline, const struct retirer *retirer)
+void pp_timeline_poll(struct timeline *timeline, const struct retirer *retirer,
+                      struct gpu_queries *queries)
 {
-    size_t queries = 0;
     spin_acquire(&timeline->uses_lock);
     size_t unknown = timeline->length; /* so many, from the front, may be complete */
     size_t stride = unknown;
-    while (unknown > 0 && timeline->length > 0) {
+    for (bool first = true; unknown > 0 && timeline->length > 0; first = false) {
         size_t position = min_size(stride, min_size(unknown, timeline->length));
-        enum gpu_event_state state = probe(timeline, position, retirer);
+        enum gpu_event_state state = probe(timeline, position, retirer, queries);
         if (state == GPU_EVENT_COMPLETE) {
             unknown -= position;
             stride = position * 2;
         } else if (state == GPU_EVENT_IN_FLIGHT) {
             unknown = position - 1;
-            stride = queries == 0 ? 1 : (unknown + 1) / 2;
+            stride = first ? 1 : (unknown + 1) / 2;
         } else {
             unknown--;
         }
-        queries++;
     }
     spin_release(&timeline->uses_lock);
-    return queries;
 }
 
-size_t pp_timeline_poll_backlog(struct timeline *timeline, const struct retirer *retirer)
+void pp_timeline_poll_backlog(struct timeline *timeline, const struct retirer *retirer,
+                              struct gpu_queries *queries)
 {
-    size_t queries = 0;
     spin_acquire(&timeline->uses_lock);
     size_t batches = timeline->length / BACKLOG_BATCH;
-    while (queries < batches && timeline->length >= BACKLOG) {
-        queries++;
-        if (probe(timeline, BACKLOG_BATCH, retirer) != GPU_EVENT_COMPLETE)
+    for (; batches > 0 && timeline->length >= BACKLOG; batches--) {
+        if (probe(timeline, BACKLOG_BATCH, retirer, queries) != GPU_EVENT_COMPLETE)
             break;
     }
     spin_release(&timeline->uses_lock);
-    return queries;
 }

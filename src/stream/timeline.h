@@ -64,10 +64,12 @@ pinpool_status pp_timeline_record(struct timeline *timeline, struct event_pools 
 /* If nothing is in flight, gives the events back and returns true. */
 bool pp_timeline_vacate(struct timeline *timeline, struct event_pools *pools);
 
-/* One of these two runs at a time. Each gives the number of queries that it made. */
+/* One of these two runs at a time. */
 /* Retires every use that has completed. */
-size_t pp_timeline_poll(struct timeline *timeline, const struct retirer *retirer);
+void pp_timeline_poll(struct timeline *timeline, const struct retirer *retirer,
+                      struct gpu_queries *queries);
 /* Retires old uses in batches, at one query for each. */
-size_t pp_timeline_poll_backlog(struct timeline *timeline, const struct retirer *retirer);
+void pp_timeline_poll_backlog(struct timeline *timeline, const struct retirer *retirer,
+                              struct gpu_queries *queries);
 
 #endif

@@ -42,6 +42,20 @@ void pp_tracker_destroy(struct tracker *tracker)
     pp_lock_destroy(&tracker->poll_lock);
 }
 
+static void end_queries(struct tracker *tracker, struct gpu_queries *queries)
+{
+    pp_gpu_end_queries(queries);
+    tracker->queries += queries->count;
+}
+
+/* Needs the poll lock. */
+static void poll_backlog(struct tracker *tracker, struct timeline *timeline)
+{
+    struct gpu_queries queries = {0};
+    pp_timeline_poll_backlog(timeline, &tracker->retirer, &queries);
+    end_queries(tracker, &queries);
+}
+
 /* Needs the poll lock. A timeline that is being recorded on is about to be busy again. */
 static void drop_if_vacant(struct tracker *tracker, struct timeline *timeline)
 {
@@ -68,13 +82,13 @@ static size_t sweep(struct tracker *tracker, unsigned idle_sweeps_kept)
     lock_acquire(&tracker->table_lock);
     struct list *node = tracker->active.next;
     lock_release(&tracker->table_lock);
-    uint64_t queries = 0;
+    struct gpu_queries queries = {0};
     size_t busy = 0;
     while (node != &tracker->active) {
         struct timeline *timeline = timeline_at(node);
         node = node->next;
         if (timeline_length(timeline) > 0) {
-            queries += pp_timeline_poll(timeline, &tracker->retirer);
+            pp_timeline_poll(timeline, &tracker->retirer, &queries);
             timeline->idle_sweeps = 0;
         }
         if (timeline_length(timeline) > 0)
@@ -82,7 +96,7 @@ static size_t sweep(struct tracker *tracker, unsigned idle_sweeps_kept)
         else if (timeline->idle_sweeps++ >= idle_sweeps_kept)
             drop_if_vacant(tracker, timeline);
     }
-    tracker->queries += queries;
+    end_queries(tracker, &queries);
     tracker->busy_streams = busy;
     lock_acquire(&tracker->table_lock);
     tracker->sweep_at = tracker->by_stream.count + max_size(busy, NEW_STREAMS_PER_SWEEP);
@@ -171,7 +185,7 @@ static pinpool_status record_on_timeline(struct tracker *tracker, void *owner, g
         if (sweep_due)
             sweep(tracker, IDLE_SWEEPS_KEPT);
         else
-            tracker->queries += pp_timeline_poll_backlog(timeline, &tracker->retirer);
+            poll_backlog(tracker, timeline);
         lock_release(&tracker->poll_lock);
     }
     return PINPOOL_OK;
