@@ -26,12 +26,14 @@ AC_SEARCH_LIBS([dlsym], [dl])
 
 PINPOOL_COMPILER_FLAGS
 PINPOOL_CUDA
+PINPOOL_JEMALLOC
 PINPOOL_TESTS
 
 AC_CONFIG_FILES([Makefile])
 AC_OUTPUT
 
 AC_MSG_NOTICE([pinpool $PACKAGE_VERSION
-  prefix:  $prefix
-  CUDA:    $CUDA_VERSION, in $CUDA_LIBDIR
-  tests:   $pinpool_tests])
+  prefix:            $prefix
+  CUDA:              $CUDA_VERSION, in $CUDA_LIBDIR
+  pinpool-jemalloc:  $pinpool_jemalloc
+  tests:             $pinpool_tests])

@@ -1,9 +1,8 @@
-/* pinpool and its peers, behind one interface. PyTorch's is in pytorch.cpp. */
+/* pinpool and its peers, behind one interface. The others are in pytorch.cpp and jemalloc.c. */
 #include "bench.h"
 
 #include <dlfcn.h>
 #include <stdint.h>
-#include <string.h>
 
 const struct allocator *allocators[CONTENDERS];
 
@@ -34,12 +33,17 @@ static void pool_free_async(struct buffer buffer, cudaStream_t stream)
     POOL(pinpool_free_async(buffer.data, stream));
 }
 
-static struct footprint pool_footprint(void)
+struct footprint footprint_of(pinpool_pool *measured)
 {
     pinpool_stats stats;
-    POOL(pinpool_get_stats(pool, &stats, sizeof stats));
+    POOL(pinpool_get_stats(measured, &stats, sizeof stats));
     return (struct footprint){stats.peak_pinned_bytes, stats.total_pinned_bytes,
                               stats.metadata_bytes};
+}
+
+static struct footprint pool_footprint(void)
+{
+    return footprint_of(pool);
 }
 
 static const struct allocator pinpool = {
@@ -126,37 +130,14 @@ static const struct allocator *open_cuda_pool(void)
 }
 #endif
 
-static void *(*jemalloc_mallocx)(size_t size, int flags);
-static void (*jemalloc_dallocx)(void *data, int flags);
-
-static struct buffer jemalloc_alloc(size_t size)
-{
-    return (struct buffer){jemalloc_mallocx(size, 0), NULL};
-}
-
-static void jemalloc_free(struct buffer buffer)
-{
-    jemalloc_dallocx(buffer.data, 0);
-}
-
-/* Unpinned: the floor for a hit. It is there only if it is preloaded. */
-static const struct allocator *find_jemalloc(void)
-{
-    static const struct allocator allocator = {
-        "jemalloc", reset_nothing, jemalloc_alloc, jemalloc_free, NULL, NULL,
-    };
-    void *addresses[] = {dlsym(RTLD_DEFAULT, "mallocx"), dlsym(RTLD_DEFAULT, "dallocx")};
-    memcpy(&jemalloc_mallocx, &addresses[0], sizeof(void *));
-    memcpy(&jemalloc_dallocx, &addresses[1], sizeof(void *));
-    return addresses[0] && addresses[1] ? &allocator : NULL;
-}
-
 void find_allocators(const char *pytorch_library, bool simulated)
 {
     allocators[PINPOOL] = &pinpool;
     allocators[HOSTALLOC] = &hostalloc;
     allocators[CUDA_POOL] = simulated ? NULL : open_cuda_pool();
-    allocators[JEMALLOC] = find_jemalloc();
+#ifdef WITH_JEMALLOC
+    find_jemalloc();
+#endif
     if (!pytorch_library)
         return;
     void *library = dlopen(pytorch_library, RTLD_NOW);

@@ -12,11 +12,15 @@
 #define MIB ((size_t)1 << 20)
 
 enum { REPEATS = 5, MAX_THREADS = 16 };
-enum contender { PINPOOL, PYTORCH, CUDA_POOL, HOSTALLOC, JEMALLOC, CONTENDERS };
+enum contender { PINPOOL, PYTORCH, CUDA_POOL, HOSTALLOC, JEMALLOC, PINPOOL_JEMALLOC, CONTENDERS };
 
 /* allocators.c. An entry is NULL if that contender is not on this host. */
 extern const struct allocator *allocators[CONTENDERS];
 void find_allocators(const char *pytorch_library, bool simulated);
+struct footprint footprint_of(pinpool_pool *measured);
+
+/* jemalloc.c. Finds nothing unless jemalloc is preloaded. */
+void find_jemalloc(void);
 
 /* measure.c */
 #define CUDA(call) check_cuda(call, #call)
@@ -38,11 +42,12 @@ void judge_at_most(const char *what, double value, double must, double goal);
 extern int targets_missed;
 
 void bench_calls(void);
-void bench_floor(void);
+void bench_jemalloc(void);
 void bench_scaling(void);
 void bench_pin(void);
 void bench_overlap(void);
 void bench_memory(void);
+void bench_jemalloc_memory(void);
 void bench_memory_with_copies(void);
 
 #endif

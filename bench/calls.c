@@ -212,10 +212,22 @@ void bench_calls(void)
            nanoseconds((struct trial){.work = look_up_foreign, .threads = 1}));
 }
 
-void bench_floor(void)
+void bench_jemalloc(void)
 {
-    printf("\nNanoseconds for each round, with jemalloc as the process's malloc\n");
-    print_row("hit, 4 KiB", nanoseconds, hits(1, BLOCK));
+    if (!allocators[PINPOOL_JEMALLOC])
+        die("jemalloc", "needs a build with jemalloc, and jemalloc preloaded");
+    allocators[CUDA_POOL] = allocators[HOSTALLOC] = NULL;
+    printf("\nNanoseconds for each round on each thread, with jemalloc as the process's malloc\n");
+    static const size_t sizes[] = {64, BLOCK};
+    for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
+        struct row row =
+            print_row(i ? "hit, 4 KiB" : "hit, 64 bytes", nanoseconds, hits(1, sizes[i]));
+        judge_at_most("pinpool-jemalloc over mallocx", row.of[PINPOOL_JEMALLOC] / row.of[JEMALLOC],
+                      2, 2);
+    }
+    print_row("hit-8, 4 KiB", nanoseconds, hits(8, BLOCK));
+    print_row("cycle", nanoseconds, cycles(1, 1));
+    print_row("cycle-8", nanoseconds, cycles(8, 1));
 }
 
 /* Every other block is freed again, so that the free space is in many pieces too. */

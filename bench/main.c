@@ -12,7 +12,8 @@ static const struct benchmark {
     bool needs_gpu;
 } benchmarks[] = {
     {"calls", bench_calls, true},
-    {"floor", bench_floor, true},
+    {"jemalloc", bench_jemalloc, true},
+    {"jemalloc-memory", bench_jemalloc_memory, false},
     {"scaling", bench_scaling, true},
     {"pin", bench_pin, true},
     {"overlap", bench_overlap, true},
@@ -47,7 +48,6 @@ int main(int argc, char **argv)
         printf("PyTorch is not loaded: the targets that are relative to it are skipped.\n");
     for (int i = 1; i < argc; i++)
         find_benchmark(argv[i])->run();
-    POOL(pinpool_shutdown());
     printf("\n%d targets missed\n", targets_missed);
     return targets_missed > 0;
 }

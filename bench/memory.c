@@ -29,6 +29,8 @@ static void take(struct run *run, size_t size)
     size_t slot = run->taken++ % MAX_LIVE;
     run->buffers[slot] = run->allocator->alloc(size);
     run->sizes[slot] = size;
+    if (run->allocator == allocators[JEMALLOC])
+        run->allocator->footprint(); /* it keeps no peak of its own */
     run->live_bytes += size;
     if (run->live_bytes > run->peak_live_bytes)
         run->peak_live_bytes = run->live_bytes;
@@ -155,6 +157,22 @@ void bench_memory(void)
 {
     printf("\nPeak pinned bytes over peak live bytes\n");
     run_workloads(NULL);
+}
+
+void bench_jemalloc_memory(void)
+{
+    printf("\nPeak pinned bytes (for mallocx, mapped bytes) over peak live bytes\n");
+    static const enum contender contenders[] = {PINPOOL, PINPOOL_JEMALLOC, JEMALLOC};
+    for (size_t i = 0; i < sizeof workloads / sizeof *workloads; i++) {
+        printf("%-10s", workloads[i].name);
+        for (size_t k = 0; k < sizeof contenders / sizeof *contenders; k++) {
+            const struct allocator *allocator = allocators[contenders[k]];
+            if (!allocator)
+                die("jemalloc-memory", "needs a build with jemalloc, and jemalloc preloaded");
+            printf("  %s %.3f", allocator->name, measure(&workloads[i], allocator, NULL).peak);
+        }
+        printf("\n");
+    }
 }
 
 void bench_memory_with_copies(void)

@@ -84,6 +84,12 @@ typedef struct pinpool_stats {
     uint64_t event_queries; /* ever made */
 } pinpool_stats;
 
+/* A point on a stream. A plain value: copy it freely, and never release it. {0, 0} is reached. */
+typedef struct pinpool_fence {
+    uint64_t timeline; /* the same for all fences on one stream, and never another stream's */
+    uint64_t position; /* rises along the timeline: a fence that is reached implies all below it */
+} pinpool_fence;
+
 /*
  * Makes a pool. options is NULL, or a string such as "max_pinned=4G,reserve=256M". CUDA is not
  * touched before the first pin, unless the options name a reserve or a device.
@@ -151,6 +157,19 @@ PINPOOL_API pinpool_status pinpool_free_async(void *ptr, struct CUstream_st *str
 /* Describes the live block around ptr. Pass sizeof *block. Cheap for a foreign address too. */
 PINPOOL_API pinpool_status pinpool_lookup(const void *ptr, pinpool_block *block, size_t block_size);
 
+/*
+ * Marks the work enqueued on stream so far, using the pool's events. For allocators built on a
+ * pool. Gives UNSUPPORTED, and leaves the capture intact, if the stream is capturing.
+ */
+PINPOOL_API pinpool_status pinpool_fence_record(pinpool_pool *pool, struct CUstream_st *stream,
+                                                pinpool_fence *fence);
+
+/*
+ * Gives OK if the stream has reached a fence of this pool, TIMEOUT if not yet, and CUDA if that
+ * cannot be learnt. Never waits for the stream.
+ */
+PINPOOL_API pinpool_status pinpool_fence_query(pinpool_pool *pool, pinpool_fence fence);
+
 /* Raises the reserve to bytes: pins what it lacks now, and keeps it until the pool is destroyed. */
 PINPOOL_API pinpool_status pinpool_reserve(pinpool_pool *pool, size_t bytes);
 
@@ -175,17 +194,24 @@ PINPOOL_API const char *pinpool_status_string(pinpool_status status);
 /* This thread's last failure: cause, figures, remedy. Valid until its next pinpool call. */
 PINPOOL_API const char *pinpool_last_error(void);
 
+/* Lets an allocator built on a pool report its own failures through pinpool_last_error. */
+PINPOOL_API void pinpool_set_last_error(const char *message);
+
 /* The running library's version, such as "0.1.0". */
 PINPOOL_API const char *pinpool_version(void);
 
 /* Twins that take stream 0 as the calling thread's own stream. The macros below select them. */
 PINPOOL_API pinpool_status pinpool_record_per_thread(const void *ptr, struct CUstream_st *stream);
 PINPOOL_API pinpool_status pinpool_free_async_per_thread(void *ptr, struct CUstream_st *stream);
+PINPOOL_API pinpool_status pinpool_fence_record_per_thread(pinpool_pool *pool,
+                                                           struct CUstream_st *stream,
+                                                           pinpool_fence *fence);
 
 /* What stream 0 means depends on how the caller is compiled (nvcc --default-stream per-thread). */
 #ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
 #define pinpool_record pinpool_record_per_thread
 #define pinpool_free_async pinpool_free_async_per_thread
+#define pinpool_fence_record pinpool_fence_record_per_thread
 #endif
 
 #ifdef __cplusplus

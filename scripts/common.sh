@@ -48,6 +48,7 @@ need() {
     for pair; do
         case ${pair%:*} in
         libcheck) [ -n "${CHECK_LIBS:-}" ] || pkg-config --exists check 2>/dev/null ;;
+        libjemalloc) [ -n "${JEMALLOC_LIBS:-}" ] || pkg-config --exists jemalloc 2>/dev/null ;;
         *) have "${pair%:*}" ;;
         esac || missing="$missing ${pair#*:}"
     done

@@ -79,6 +79,13 @@ const char *pinpool_last_error(void)
     return last.failed ? "out of host memory, even for this message" : "";
 }
 
+void pinpool_set_last_error(const char *message)
+{
+    char copy[MESSAGE_BYTES]; /* message may be a part of the last one */
+    (void)snprintf(copy, sizeof copy, "%s", message ? message : "");
+    pp_error_set("%s", copy);
+}
+
 const char *pinpool_status_string(pinpool_status status)
 {
     static const char *const strings[] = {

@@ -11,7 +11,8 @@
 struct use {
     struct list link;
     gpu_event event;
-    void *owner; /* NULL once a later use has taken its place */
+    void *owner;    /* NULL for a fence, and once a later use has taken its place */
+    uint64_t fence; /* its position, or 0 if this is no fence */
     struct hash_node by_owner;
 };
 

@@ -55,6 +55,10 @@ static void end_use(struct timeline *timeline, struct use *use, bool completed,
                     const struct retirer *retirer)
 {
     void *owner = disown(timeline, use);
+    if (use->fence && completed)
+        timeline->reached = use->fence;
+    else if (use->fence > timeline->lost)
+        timeline->lost = use->fence;
     unlink_use(timeline, use);
     if (owner)
         retirer->end_use(retirer->context, owner, completed);
@@ -83,14 +87,15 @@ static struct appended append(struct timeline *timeline, struct use *use, void *
     /* Before the earlier use goes, so that a reader without the lock never sees length 0. */
     list_push_back(&timeline->in_flight, &use->link);
     STORE_RELAXED(&timeline->length, timeline_length(timeline) + 1);
-    struct hash_node *earlier = pp_hash_find(&timeline->by_owner, use->by_owner.key);
+    struct hash_node *earlier = owner ? pp_hash_find(&timeline->by_owner, use->by_owner.key) : NULL;
     if (earlier) {
         struct use *replaced = CONTAINER_OF(earlier, struct use, by_owner);
         disown(timeline, replaced);
         if (replaced != timeline->queried)
             unlink_use(timeline, replaced);
     }
-    pp_hash_insert(&timeline->by_owner, &use->by_owner);
+    if (owner)
+        pp_hash_insert(&timeline->by_owner, &use->by_owner);
     struct appended appended = {.replaced = earlier != NULL};
     if (timeline->length >= BACKLOG && ++timeline->records_since_poll >= RECORDS_PER_POLL) {
         timeline->records_since_poll = 0;
@@ -101,12 +106,14 @@ static struct appended append(struct timeline *timeline, struct use *use, void *
 }
 
 pinpool_status pp_timeline_record(struct timeline *timeline, struct event_pools *pools,
-                                  gpu_stream stream, void *owner, struct appended *appended)
+                                  gpu_stream stream, void *owner, uint64_t fence,
+                                  struct appended *appended)
 {
     struct use *use;
     pinpool_status status = get_use(timeline, pools, &use);
     if (status != PINPOOL_OK)
         return status;
+    use->fence = fence;
     status = pp_gpu_record_event(use->event, stream);
     if (status == PINPOOL_OK)
         *appended = append(timeline, use, owner);
@@ -154,7 +161,7 @@ static enum gpu_event_state probe(struct timeline *timeline, size_t position,
         while (timeline->in_flight.next != &use->link)
             end_use(timeline, use_at(timeline->in_flight.next), true, retirer);
     }
-    if (state != GPU_EVENT_IN_FLIGHT || !use->owner)
+    if (state != GPU_EVENT_IN_FLIGHT || (!use->owner && !use->fence))
         end_use(timeline, use, state == GPU_EVENT_COMPLETE, retirer);
     return state;
 }

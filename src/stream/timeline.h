@@ -7,7 +7,7 @@
  * is stuck in the driver does not keep older uses from retiring.
  *
  * An owner has at most one use here. A new record takes the place of its earlier one, so a block
- * that is recorded for ever costs one event.
+ * that is recorded for ever costs one event. A fence is a use with a position and no owner.
  */
 #ifndef PINPOOL_STREAM_TIMELINE_H
 #define PINPOOL_STREAM_TIMELINE_H
@@ -34,6 +34,9 @@ struct timeline {
     struct list retired;
     struct hash_table by_owner;
     _Atomic size_t length; /* also read without the lock */
+    /* The last fence that was reached, and the last whose query failed; also read without it. */
+    _Atomic uint64_t reached;
+    _Atomic uint64_t lost;
     unsigned records_since_poll;
     struct use *queried; /* a poll is asking about this one, so it must stay as it is */
 
@@ -60,7 +63,8 @@ void pp_timeline_destroy(struct timeline *timeline);
 
 /* These two need the record lock. */
 pinpool_status pp_timeline_record(struct timeline *timeline, struct event_pools *pools,
-                                  gpu_stream stream, void *owner, struct appended *appended);
+                                  gpu_stream stream, void *owner, uint64_t fence,
+                                  struct appended *appended);
 /* If nothing is in flight, gives the events back and returns true. */
 bool pp_timeline_vacate(struct timeline *timeline, struct event_pools *pools);
 

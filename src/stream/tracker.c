@@ -33,7 +33,7 @@ void pp_tracker_init(struct tracker *tracker, struct retirer retirer)
 void pp_tracker_destroy(struct tracker *tracker)
 {
     pp_tracker_trim(tracker);
-    ASSERT(list_is_empty(&tracker->active));
+    list_move_all(&tracker->unused, &tracker->active); /* those with a lost fence */
     for (struct list *node; (node = list_pop_front(&tracker->unused));)
         pp_timeline_destroy(timeline_at(node));
     pp_event_pools_destroy(&tracker->events);
@@ -61,7 +61,8 @@ static void drop_if_vacant(struct tracker *tracker, struct timeline *timeline)
 {
     if (!lock_try_acquire(&timeline->record_lock))
         return;
-    if (pp_timeline_vacate(timeline, &tracker->events)) {
+    /* A fence with no timeline counts as reached, so a timeline with a lost one must stay. */
+    if (pp_timeline_vacate(timeline, &tracker->events) && timeline->lost <= timeline->reached) {
         lock_acquire(&tracker->table_lock);
         timeline->stream_id = NO_STREAM;
         timeline->idle_sweeps = 0;
@@ -118,6 +119,7 @@ static struct timeline *find_or_add(struct tracker *tracker, uint64_t id, struct
         return NULL;
     if (!unused)
         tracker->timelines++;
+    timeline->reached = tracker->last_fence;
     timeline->events = events;
     timeline->by_stream.key = id;
     /* Last: a recorder with a stale hint may hold the record lock, and reads events after this. */
@@ -162,8 +164,9 @@ static pinpool_status lock_timeline(struct tracker *tracker, gpu_stream stream, 
     return PINPOOL_OK;
 }
 
-static pinpool_status record_on_timeline(struct tracker *tracker, void *owner, gpu_stream stream,
-                                         uint64_t id, enum record_outcome *outcome)
+static pinpool_status record_on_timeline(struct tracker *tracker, void *owner, pinpool_fence *fence,
+                                         gpu_stream stream, uint64_t id,
+                                         enum record_outcome *outcome)
 {
     struct timeline *timeline;
     bool sweep_due = false;
@@ -171,10 +174,13 @@ static pinpool_status record_on_timeline(struct tracker *tracker, void *owner, g
     if (status != PINPOOL_OK)
         return status;
     struct appended appended;
-    status = pp_timeline_record(timeline, &tracker->events, stream, owner, &appended);
+    uint64_t position = fence ? ++tracker->last_fence : 0;
+    status = pp_timeline_record(timeline, &tracker->events, stream, owner, position, &appended);
     lock_release(&timeline->record_lock);
     if (status != PINPOOL_OK)
         return status;
+    if (fence)
+        *fence = (pinpool_fence){id, position};
     *outcome = appended.replaced ? RECORD_NEEDLESS : RECORD_ADDED;
     /* A hint: racing records may lose a step. */
     size_t until_stale = LOAD_RELAXED(&tracker->records_until_stale);
@@ -191,8 +197,9 @@ static pinpool_status record_on_timeline(struct tracker *tracker, void *owner, g
     return PINPOOL_OK;
 }
 
-pinpool_status pp_tracker_record(struct tracker *tracker, void *owner, gpu_stream stream,
-                                 enum record_outcome *outcome)
+/* Takes either an owner or a place for a fence. */
+static pinpool_status record(struct tracker *tracker, void *owner, pinpool_fence *fence,
+                             gpu_stream stream, enum record_outcome *outcome)
 {
     struct gpu_device loan;
     pinpool_status status = pp_gpu_load();
@@ -210,9 +217,52 @@ pinpool_status pp_tracker_record(struct tracker *tracker, void *owner, gpu_strea
     if (status == PINPOOL_OK && state.capturing)
         *outcome = RECORD_CAPTURED;
     else if (status == PINPOOL_OK)
-        status = record_on_timeline(tracker, owner, stream, state.id, outcome);
+        status = record_on_timeline(tracker, owner, fence, stream, state.id, outcome);
     pp_gpu_end_loan(&loan);
     return status;
+}
+
+pinpool_status pp_tracker_record(struct tracker *tracker, void *owner, gpu_stream stream,
+                                 enum record_outcome *outcome)
+{
+    return record(tracker, owner, NULL, stream, outcome);
+}
+
+pinpool_status pp_tracker_record_fence(struct tracker *tracker, gpu_stream stream,
+                                       pinpool_fence *fence, enum record_outcome *outcome)
+{
+    *fence = (pinpool_fence){0};
+    return record(tracker, NULL, fence, stream, outcome);
+}
+
+/* Makes no CUDA call. *timeline is set unless the fence is reached. */
+static enum gpu_event_state known_state(struct tracker *tracker, pinpool_fence fence,
+                                        struct timeline **timeline)
+{
+    enum gpu_event_state state = GPU_EVENT_COMPLETE;
+    lock_acquire(&tracker->table_lock);
+    struct hash_node *found = pp_hash_find(&tracker->by_stream, fence.timeline);
+    *timeline = found ? CONTAINER_OF(found, struct timeline, by_stream) : NULL;
+    if (*timeline && fence.position > (*timeline)->reached)
+        state = fence.position > (*timeline)->lost ? GPU_EVENT_IN_FLIGHT : GPU_EVENT_UNKNOWN;
+    lock_release(&tracker->table_lock);
+    return state;
+}
+
+enum gpu_event_state pp_tracker_query_fence(struct tracker *tracker, pinpool_fence fence)
+{
+    struct timeline *timeline;
+    if (known_state(tracker, fence, &timeline) == GPU_EVENT_COMPLETE)
+        return GPU_EVENT_COMPLETE;
+    /* With the poll lock, the timeline stays its stream's and no poll is half done. */
+    lock_acquire(&tracker->poll_lock);
+    struct gpu_queries queries = {0};
+    if (known_state(tracker, fence, &timeline) != GPU_EVENT_COMPLETE)
+        pp_timeline_poll(timeline, &tracker->retirer, &queries);
+    end_queries(tracker, &queries);
+    enum gpu_event_state state = known_state(tracker, fence, &timeline);
+    lock_release(&tracker->poll_lock);
+    return state;
 }
 
 bool pp_tracker_poll(struct tracker *tracker)

@@ -18,6 +18,7 @@ struct tracker {
     struct retirer retirer;
 
     struct lock poll_lock; /* RANK_POLL: one poll at a time; only its holder drops a timeline */
+    _Atomic uint64_t last_fence; /* positions rise across all timelines, dropped ones too */
     _Atomic uint64_t queries;
     _Atomic size_t records_until_stale;
     _Atomic size_t busy_streams; /* at the last sweep */
@@ -53,6 +54,11 @@ void pp_tracker_destroy(struct tracker *tracker);
 /* May poll. *outcome is RECORD_FAILED exactly when the status is not OK. */
 pinpool_status pp_tracker_record(struct tracker *tracker, void *owner, gpu_stream stream,
                                  enum record_outcome *outcome);
+/* As a record, for a fence. It stays {0, 0} unless the outcome is RECORD_ADDED. */
+pinpool_status pp_tracker_record_fence(struct tracker *tracker, gpu_stream stream,
+                                       pinpool_fence *fence, enum record_outcome *outcome);
+/* Polls the fence's timeline if it has to. */
+enum gpu_event_state pp_tracker_query_fence(struct tracker *tracker, pinpool_fence fence);
 /* Retires every completed use. True if any is still in flight. */
 bool pp_tracker_poll(struct tracker *tracker);
 /* Polls, but only if there have been enough records since the last poll to pay for it. */

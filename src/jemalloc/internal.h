@@ -1,0 +1,132 @@
+/* What the parts of pinpool-jemalloc share. Like any client, they see only the public headers. */
+#ifndef PINPOOL_JEMALLOC_INTERNAL_H
+#define PINPOOL_JEMALLOC_INTERNAL_H
+
+#include <jemalloc/jemalloc.h>
+#include <pinpool-jemalloc.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+/*
+ * Weak, so that this library brings in no jemalloc of its own. As a private dependency, jemalloc
+ * would become malloc for only a part of the process, and could not be loaded by dlopen.
+ */
+#pragma weak mallocx
+#pragma weak dallocx
+#pragma weak mallctl
+
+#define OBJECT_ALIGNMENT ((size_t)64)
+#define PAGE_BYTES ((size_t)4096)
+
+enum { MAX_ARENAS = 256 };
+
+struct pinpool_jemalloc {
+    extent_hooks_t hooks; /* first: a hook is given only this address */
+    pinpool_pool *pool;
+    pthread_key_t key; /* to this thread's cache */
+    unsigned arena_count;
+    unsigned arenas[MAX_ARENAS];
+    _Atomic unsigned next_arena;
+    _Atomic size_t blocks; /* taken from the pool */
+
+    _Atomic(struct use *) new_uses; /* a stack that records push to */
+    _Atomic size_t uses;            /* new and old */
+    _Atomic size_t poll_at;
+    pthread_mutex_t poll_lock; /* guards old_uses; held across CUDA calls, so no free takes it */
+    struct use *old_uses;
+};
+
+/* Sets pinpool_last_error, and gives status. */
+pinpool_status ppj_fail(pinpool_status status, const char *format, ...)
+    __attribute__((format(printf, 2, 3), cold));
+
+/* page_map.c: what is known of each page that any allocator has taken from its pool. */
+
+/* One block of the pool, which jemalloc has cut into extents. */
+struct block {
+    pinpool_jemalloc *allocator;
+    char *base;
+    size_t size;
+    _Atomic size_t returned;
+    atomic_bool held; /* a record found no memory for its word, so no object here is reused */
+};
+
+/* An object's recorded uses, counted in the low bits. Zero for an object that has none. */
+typedef _Atomic uint32_t use_word;
+#define OBJECT_FREED ((uint32_t)1 << 31)
+#define OBJECT_HELD ((uint32_t)1 << 30)
+
+struct page {
+    _Atomic(struct block *) block;
+    _Atomic(use_word *) words; /* one for each 64 bytes, made by the page's first record */
+};
+
+#define LEAF_SHIFT 32
+#define LEAVES ((size_t)1 << 16)
+
+extern _Atomic(struct page *) ppj_leaves[LEAVES] __attribute__((visibility("hidden")));
+
+/* NULL, or a page with no block, for a foreign address. */
+static inline struct page *page_of(const void *address)
+{
+    uintptr_t index = (uintptr_t)address >> LEAF_SHIFT;
+    struct page *leaf = index < LEAVES ? ppj_leaves[index] : NULL;
+    return leaf ? &leaf[(uint32_t)(uintptr_t)address / PAGE_BYTES] : NULL;
+}
+
+static inline struct block *block_of(const void *address)
+{
+    struct page *page = page_of(address);
+    return page ? page->block : NULL;
+}
+
+/* NULL if nothing on the page was ever recorded. */
+static inline use_word *word_of(struct page *page, const void *address)
+{
+    use_word *words = page->words;
+    return words ? &words[(uintptr_t)address % PAGE_BYTES / OBJECT_ALIGNMENT] : NULL;
+}
+
+bool ppj_map_add(struct block *block);
+void ppj_map_remove(const char *start, size_t size);
+/* NULL if memory ran out. */
+use_word *ppj_map_make_word(const void *address);
+
+/* hooks.c */
+
+extern const extent_hooks_t ppj_hooks;
+/* Why this thread's last alloc hook failed. */
+extern _Thread_local pinpool_status ppj_hook_failure;
+
+/* caches.c: jemalloc's own thread cache would mix pinned objects with malloc's. */
+
+struct cache {
+    int flags; /* arena and cache */
+    unsigned index;
+    pinpool_jemalloc *allocator;
+    pthread_t owner;
+    struct cache *next;
+};
+
+void ppj_cache_at_thread_exit(void *cache);
+/* Makes this thread's cache if it has none; failing that, the flags name no cache. */
+int ppj_cache_make_flags(pinpool_jemalloc *allocator);
+void ppj_cache_flush_mine(pinpool_jemalloc *allocator);
+/* No thread is using the allocator. */
+void ppj_caches_flush_all(pinpool_jemalloc *allocator);
+void ppj_caches_destroy(pinpool_jemalloc *allocator);
+
+/* Never makes a cache: a thread that only frees would hoard in it. */
+static inline void give_to_jemalloc(pinpool_jemalloc *allocator, void *object)
+{
+    const struct cache *cache = pthread_getspecific(allocator->key);
+    dallocx(object, cache ? cache->flags : MALLOCX_TCACHE_NONE);
+}
+
+/* uses.c */
+
+/* Gives jemalloc the freed objects whose uses have completed. */
+void ppj_retire(pinpool_jemalloc *allocator);
+
+#endif
