@@ -9,6 +9,7 @@
 
 /* jemalloc caches nothing larger, and one poll costs little beside filling such an object. */
 #define LARGE_OBJECT ((size_t)32 << 10)
+#define HUGE_OBJECT ((size_t)1 << 20)
 
 /* jemalloc's arena_config_t, which its header does not declare. */
 struct arena_config {
@@ -73,9 +74,10 @@ pinpool_status pinpool_jemalloc_create(pinpool_pool *pool, unsigned arenas,
         return ppj_fail(PINPOOL_ERR_UNSUPPORTED,
                         "this process has no jemalloc: link with the flags of \"pkg-config "
                         "pinpool-jemalloc\", or preload libjemalloc.so.2");
+    static _Atomic uint64_t last_serial;
     pinpool_jemalloc *made = malloc(sizeof *made);
     if (made)
-        *made = (pinpool_jemalloc){.hooks = ppj_hooks, .pool = pool};
+        *made = (pinpool_jemalloc){.hooks = ppj_hooks, .pool = pool, .serial = ++last_serial};
     if (!made || pthread_key_create(&made->key, ppj_cache_at_thread_exit) != 0) {
         free(made);
         return ppj_fail(PINPOOL_ERR_NO_MEMORY, "out of host memory or of thread keys");
@@ -120,8 +122,8 @@ pinpool_status pinpool_jemalloc_destroy(pinpool_jemalloc *allocator)
 
 static int flags_of(pinpool_jemalloc *allocator)
 {
-    const struct cache *cache = pthread_getspecific(allocator->key);
-    return cache ? cache->flags : ppj_cache_make_flags(allocator);
+    int flags = cache_flags(allocator);
+    return flags ? flags : ppj_cache_make_flags(allocator);
 }
 
 pinpool_status pinpool_jemalloc_flags(pinpool_jemalloc *allocator, int *flags)
@@ -132,22 +134,45 @@ pinpool_status pinpool_jemalloc_flags(pinpool_jemalloc *allocator, int *flags)
     return PINPOOL_OK;
 }
 
+/*
+ * With a hook's timeout of 0 the pool never unpins its idle chunks. So the second attempt takes the
+ * block out here, with the shortest timeout that lets it, and offers that to the hook.
+ */
 static __attribute__((noinline)) pinpool_status retry(pinpool_jemalloc *allocator, size_t size,
                                                       void **object)
 {
+    struct hook_call *call = &ppj_hook_call;
     (void)pinpool_jemalloc_trim(allocator);
-    ppj_hook_failure = PINPOOL_OK;
+    if (call->status == PINPOOL_ERR_TIMEOUT || call->status == PINPOOL_ERR_NO_MEMORY)
+        (void)pinpool_alloc_ex(allocator->pool, call->size, 0, 1, &call->offered);
+    call->status = PINPOOL_OK;
     *object = mallocx(size, flags_of(allocator));
+    (void)pinpool_free(call->offered);
+    call->offered = NULL;
     if (*object)
         return PINPOOL_OK;
-    if (ppj_hook_failure == PINPOOL_OK)
+    if (call->status == PINPOOL_OK)
         return ppj_fail(PINPOOL_ERR_NO_MEMORY, "jemalloc has no host memory for its metadata");
-    if (ppj_hook_failure != PINPOOL_ERR_TIMEOUT)
-        return ppj_hook_failure;
+    if (call->status != PINPOOL_ERR_TIMEOUT)
+        return call->status;
     return ppj_fail(PINPOOL_ERR_BUDGET,
                     "no room for %zu bytes under the pool's max_pinned; free objects, trim on the "
-                    "other threads, call pinpool_trim, or raise max_pinned",
+                    "other threads, or raise max_pinned",
                     size);
+}
+
+/*
+ * jemalloc cannot merge its free extents across blocks, and the pool can. So a huge object takes no
+ * new block at the first attempt. Otherwise sizes that keep doubling pin 7.5 times the live bytes.
+ */
+static __attribute__((noinline)) void *allocate_large(pinpool_jemalloc *allocator, size_t size)
+{
+    if (allocator->uses > 0)
+        ppj_retire(allocator);
+    ppj_hook_call.refuse = size >= HUGE_OBJECT;
+    void *object = mallocx(size, flags_of(allocator));
+    ppj_hook_call.refuse = false;
+    return object;
 }
 
 pinpool_status pinpool_jemalloc_alloc(pinpool_jemalloc *allocator, size_t size, void **ptr)
@@ -160,20 +185,16 @@ pinpool_status pinpool_jemalloc_alloc(pinpool_jemalloc *allocator, size_t size, 
         return PINPOOL_OK;
     if (size > SIZE_MAX / 4)
         return ppj_fail(PINPOOL_ERR_BUDGET, "%zu bytes is more than any budget", size);
-    if (size > LARGE_OBJECT && allocator->uses > 0)
-        ppj_retire(allocator);
     /* Classes that are multiples of 64 are aligned to it, and asking for that is slower. */
     size = (size + OBJECT_ALIGNMENT - 1) & ~(OBJECT_ALIGNMENT - 1);
-    void *object = mallocx(size, flags_of(allocator));
-    pinpool_status status = object ? PINPOOL_OK : retry(allocator, size, &object);
-    if (status != PINPOOL_OK)
+    *ptr =
+        size > LARGE_OBJECT ? allocate_large(allocator, size) : mallocx(size, flags_of(allocator));
+    pinpool_status status = *ptr ? PINPOOL_OK : retry(allocator, size, ptr);
+    if (status != PINPOOL_OK || block_of(*ptr))
         return status;
-    if (!block_of(object)) {
-        dallocx(object, MALLOCX_TCACHE_NONE);
-        return ppj_fail(PINPOOL_ERR_UNSUPPORTED,
-                        "jemalloc gave unpinned memory, as it does in a thread-exit destructor or "
-                        "one of its own hooks; use pinpool_alloc there");
-    }
-    *ptr = object;
-    return PINPOOL_OK;
+    dallocx(*ptr, MALLOCX_TCACHE_NONE);
+    *ptr = NULL;
+    return ppj_fail(PINPOOL_ERR_UNSUPPORTED,
+                    "jemalloc gave unpinned memory, as it does in a thread-exit destructor or "
+                    "one of its own hooks; use pinpool_alloc there");
 }

@@ -7,6 +7,8 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct cache *caches;
 
+_Thread_local struct recent_cache ppj_recent_cache;
+
 static void control(const char *name, struct cache *cache)
 {
     (void)mallctl(name, NULL, NULL, &cache->index, sizeof cache->index);
@@ -24,6 +26,7 @@ static void destroy_at(struct cache **link)
 /* The allocator may have been destroyed since the C library chose to call this. */
 void ppj_cache_at_thread_exit(void *cache)
 {
+    ppj_recent_cache = (struct recent_cache){0};
     pthread_mutex_lock(&lock);
     struct cache **link = &caches;
     while (*link && (*link != cache || !pthread_equal((*link)->owner, pthread_self())))
@@ -31,6 +34,15 @@ void ppj_cache_at_thread_exit(void *cache)
     if (*link)
         destroy_at(link);
     pthread_mutex_unlock(&lock);
+}
+
+int ppj_cache_find_flags(const pinpool_jemalloc *allocator)
+{
+    const struct cache *cache = pthread_getspecific(allocator->key);
+    if (!cache)
+        return 0;
+    ppj_recent_cache = (struct recent_cache){allocator->serial, cache->flags};
+    return cache->flags;
 }
 
 int ppj_cache_make_flags(pinpool_jemalloc *allocator)

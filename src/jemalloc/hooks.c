@@ -10,13 +10,22 @@
 #include <stdlib.h>
 #include <string.h>
 
-_Thread_local pinpool_status ppj_hook_failure;
+_Thread_local struct hook_call ppj_hook_call;
 
 static pinpool_status take_block(pinpool_jemalloc *allocator, size_t size, size_t alignment,
                                  void **base)
 {
-    /* Timeout 0: a hook must not wait for a free, which might need jemalloc to go on. */
-    pinpool_status status = pinpool_alloc_ex(allocator->pool, size, alignment, 0, base);
+    struct hook_call *call = &ppj_hook_call;
+    pinpool_status status = PINPOOL_OK;
+    if (call->offered && call->size == size && alignment <= PAGE_BYTES) {
+        *base = call->offered;
+        call->offered = NULL;
+    } else {
+        call->size = size;
+        /* Timeout 0: a hook must not wait for a free, which might need jemalloc to go on. */
+        status = call->refuse ? PINPOOL_ERR_TIMEOUT
+                              : pinpool_alloc_ex(allocator->pool, size, alignment, 0, base);
+    }
     if (status != PINPOOL_OK)
         return status;
     struct block *block = malloc(sizeof *block);
@@ -42,8 +51,8 @@ static void *allocate(extent_hooks_t *hooks, void *wanted_address, size_t size, 
     if (wanted_address || !*commit)
         return NULL;
     void *base;
-    ppj_hook_failure = take_block((pinpool_jemalloc *)hooks, size, alignment, &base);
-    if (ppj_hook_failure != PINPOOL_OK)
+    ppj_hook_call.status = take_block((pinpool_jemalloc *)hooks, size, alignment, &base);
+    if (ppj_hook_call.status != PINPOOL_OK)
         return NULL;
     return *zero ? memset(base, 0, size) : base;
 }

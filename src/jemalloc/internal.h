@@ -24,6 +24,7 @@ enum { MAX_ARENAS = 256 };
 struct pinpool_jemalloc {
     extent_hooks_t hooks; /* first: a hook is given only this address */
     pinpool_pool *pool;
+    uint64_t serial;   /* never 0, and never reused */
     pthread_key_t key; /* to this thread's cache */
     unsigned arena_count;
     unsigned arenas[MAX_ARENAS];
@@ -96,8 +97,14 @@ use_word *ppj_map_make_word(const void *address);
 /* hooks.c */
 
 extern const extent_hooks_t ppj_hooks;
-/* Why this thread's last alloc hook failed. */
-extern _Thread_local pinpool_status ppj_hook_failure;
+
+/* What passes between an allocation and the hook that jemalloc calls for it, on one thread. */
+extern _Thread_local struct hook_call {
+    bool refuse;           /* to take a block from the pool */
+    size_t size;           /* that the hook last wanted */
+    void *offered;         /* a block of that size, which the hook may take */
+    pinpool_status status; /* of its last attempt */
+} ppj_hook_call;
 
 /* caches.c: jemalloc's own thread cache would mix pinned objects with malloc's. */
 
@@ -117,11 +124,27 @@ void ppj_cache_flush_mine(pinpool_jemalloc *allocator);
 void ppj_caches_flush_all(pinpool_jemalloc *allocator);
 void ppj_caches_destroy(pinpool_jemalloc *allocator);
 
+/* The cache that this thread used last. Reading it needs no call. */
+extern _Thread_local struct recent_cache {
+    uint64_t serial;
+    int flags;
+} ppj_recent_cache __attribute__((visibility("hidden"), tls_model("initial-exec")));
+
+/* 0 if this thread has no cache. */
+int ppj_cache_find_flags(const pinpool_jemalloc *allocator);
+
+static inline int cache_flags(const pinpool_jemalloc *allocator)
+{
+    return __builtin_expect(ppj_recent_cache.serial == allocator->serial, 1)
+               ? ppj_recent_cache.flags
+               : ppj_cache_find_flags(allocator);
+}
+
 /* Never makes a cache: a thread that only frees would hoard in it. */
 static inline void give_to_jemalloc(pinpool_jemalloc *allocator, void *object)
 {
-    const struct cache *cache = pthread_getspecific(allocator->key);
-    dallocx(object, cache ? cache->flags : MALLOCX_TCACHE_NONE);
+    int flags = cache_flags(allocator);
+    dallocx(object, flags ? flags : MALLOCX_TCACHE_NONE);
 }
 
 /* uses.c */

@@ -76,7 +76,8 @@ static void poll_uses(pinpool_jemalloc *allocator)
         free(use);
         ended++;
     }
-    allocator->poll_at = 2 * (allocator->uses -= ended) + MIN_USES_PER_POLL;
+    size_t left = atomic_fetch_sub(&allocator->uses, ended) - ended;
+    allocator->poll_at = 2 * left + MIN_USES_PER_POLL;
 }
 
 void ppj_retire(pinpool_jemalloc *allocator)

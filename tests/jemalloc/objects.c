@@ -78,7 +78,13 @@ TEST(at_the_budget_completed_objects_are_retired_and_then_it_fails)
     OK(pinpool_jemalloc_free(must_get(28 * KIB)));
     EXPECT(PINPOOL_ERR_BUDGET, pinpool_jemalloc_alloc(allocator, MIB, &object));
     EXPECT(PINPOOL_ERR_BUDGET, pinpool_jemalloc_alloc(allocator, SIZE_MAX, &object));
-    ck_assert_uint_eq(stats_of(pool).total_waits, 0);
+}
+
+TEST(the_pools_idle_chunks_make_way_at_the_budget)
+{
+    set_up("max_pinned=8M", 1);
+    OK(pinpool_jemalloc_free(must_get(100)));
+    OK(pinpool_jemalloc_free(must_get(7 * MIB)));
 }
 
 static const char *const failing_calls[] = {"cuEventRecord", "cuEventQuery"};

@@ -32,6 +32,14 @@ TEST(a_purge_leaves_the_pages_alone_and_the_last_piece_frees_the_block)
     ck_assert_uint_eq(stats_of(pool).live_bytes, 0);
 }
 
+TEST(free_extents_go_back_before_a_huge_object_takes_a_block)
+{
+    set_up(NULL, 1);
+    for (size_t size = MIB; size <= 4 * MIB; size *= 2)
+        OK(pinpool_jemalloc_free(must_get(size)));
+    ck_assert_uint_le(stats_of(pool).live_bytes, 4 * MIB + 4 * KIB);
+}
+
 TEST(the_flags_keep_pinned_and_ordinary_objects_apart)
 {
     set_up(NULL, 1);
