@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-/* jemalloc caches nothing larger, and one poll costs little beside filling such an object. */
+/* jemalloc caches nothing larger. */
 #define LARGE_OBJECT ((size_t)32 << 10)
 #define HUGE_OBJECT ((size_t)1 << 20)
 
@@ -37,12 +37,26 @@ static void control_arenas(const pinpool_jemalloc *allocator, const char *verb)
     }
 }
 
+static void purge(pinpool_jemalloc *allocator)
+{
+    pthread_mutex_lock(&allocator->purge_lock);
+    control_arenas(allocator, "purge");
+    pthread_mutex_unlock(&allocator->purge_lock);
+}
+
+static void pause_briefly(void)
+{
+    nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL);
+}
+
 static void unmake(pinpool_jemalloc *allocator)
 {
     ppj_caches_destroy(allocator);
     control_arenas(allocator, "destroy");
     pthread_key_delete(allocator->key);
     pthread_mutex_destroy(&allocator->poll_lock);
+    pthread_mutex_destroy(&allocator->pieces_lock);
+    pthread_mutex_destroy(&allocator->purge_lock);
     free(allocator);
 }
 
@@ -83,6 +97,8 @@ pinpool_status pinpool_jemalloc_create(pinpool_pool *pool, unsigned arenas,
         return ppj_fail(PINPOOL_ERR_NO_MEMORY, "out of host memory or of thread keys");
     }
     pthread_mutex_init(&made->poll_lock, NULL);
+    pthread_mutex_init(&made->pieces_lock, NULL);
+    pthread_mutex_init(&made->purge_lock, NULL);
     pinpool_status status = PINPOOL_OK;
     while (status == PINPOOL_OK && made->arena_count < arenas)
         status = add_arena(made);
@@ -99,7 +115,7 @@ pinpool_status pinpool_jemalloc_trim(pinpool_jemalloc *allocator)
         return ppj_fail(PINPOOL_ERR_INVALID, "%s: the allocator is NULL", __func__);
     ppj_retire(allocator);
     ppj_cache_flush_mine(allocator);
-    control_arenas(allocator, "purge");
+    purge(allocator);
     return PINPOOL_OK;
 }
 
@@ -108,9 +124,14 @@ pinpool_status pinpool_jemalloc_destroy(pinpool_jemalloc *allocator)
     if (!allocator)
         return PINPOOL_OK;
     for (ppj_retire(allocator); allocator->uses > 0; ppj_retire(allocator))
-        nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL);
+        pause_briefly();
     ppj_caches_flush_all(allocator);
-    control_arenas(allocator, "purge");
+    purge(allocator);
+    /* jemalloc's background thread may have been purging, and may hold some extents still. */
+    for (int tries = 0; tries < 200 && allocator->blocks > 0; tries++) {
+        pause_briefly();
+        purge(allocator);
+    }
     if (allocator->blocks > 0)
         return ppj_fail(PINPOOL_ERR_BUSY,
                         "%zu blocks still have live objects, or objects held by a graph or a "
@@ -167,7 +188,10 @@ static __attribute__((noinline)) pinpool_status retry(pinpool_jemalloc *allocato
  */
 static __attribute__((noinline)) void *allocate_large(pinpool_jemalloc *allocator, size_t size)
 {
-    if (allocator->uses > 0)
+    /* A poll looks at every use, which filling a kibibyte for each one pays for. */
+    size_t uses = allocator->uses;
+    if (uses > 0 &&
+        atomic_fetch_add(&allocator->large_bytes_since_poll, size) + size >= uses * 1024)
         ppj_retire(allocator);
     ppj_hook_call.refuse = size >= HUGE_OBJECT;
     void *object = mallocx(size, flags_of(allocator));

@@ -12,8 +12,8 @@
 
 _Thread_local struct hook_call ppj_hook_call;
 
-static pinpool_status take_block(pinpool_jemalloc *allocator, size_t size, size_t alignment,
-                                 void **base)
+static pinpool_status take_block(pinpool_jemalloc *allocator, unsigned arena, size_t size,
+                                 size_t alignment, void **base)
 {
     struct hook_call *call = &ppj_hook_call;
     pinpool_status status = PINPOOL_OK;
@@ -30,8 +30,9 @@ static pinpool_status take_block(pinpool_jemalloc *allocator, size_t size, size_
         return status;
     struct block *block = malloc(sizeof *block);
     if (block)
-        *block = (struct block){.allocator = allocator, .base = *base, .size = size};
-    if (!block || !ppj_map_add(block)) {
+        *block =
+            (struct block){.allocator = allocator, .arena = arena, .base = *base, .size = size};
+    if (!block || !ppj_map_add(block, *base, size)) {
         free(block);
         (void)pinpool_free(*base);
         return ppj_fail(PINPOOL_ERR_NO_MEMORY, "out of host memory for bookkeeping");
@@ -47,13 +48,19 @@ static pinpool_status take_block(pinpool_jemalloc *allocator, size_t size, size_
 static void *allocate(extent_hooks_t *hooks, void *wanted_address, size_t size, size_t alignment,
                       bool *zero, bool *commit, unsigned arena)
 {
-    (void)arena;
     if (wanted_address || !*commit)
         return NULL;
+    pinpool_jemalloc *allocator = (pinpool_jemalloc *)hooks;
     void *base;
-    ppj_hook_call.status = take_block((pinpool_jemalloc *)hooks, size, alignment, &base);
-    if (ppj_hook_call.status != PINPOOL_OK)
-        return NULL;
+    struct block *block =
+        alignment <= PAGE_BYTES ? ppj_pieces_take(allocator, arena, size, &base) : NULL;
+    if (block) {
+        (void)ppj_map_add(block, base, size);
+    } else {
+        ppj_hook_call.status = take_block(allocator, arena, size, alignment, &base);
+        if (ppj_hook_call.status != PINPOOL_OK)
+            return NULL;
+    }
     return *zero ? memset(base, 0, size) : base;
 }
 
@@ -63,9 +70,8 @@ static void take_back(extent_hooks_t *hooks, void *address, size_t size, bool co
     (void)committed;
     (void)arena;
     struct block *block = block_of(address);
-    size_t whole = block->size;
     ppj_map_remove(address, size);
-    if (atomic_fetch_add(&block->returned, size) + size < whole)
+    if (!ppj_pieces_put(block, address, size))
         return;
     (void)pinpool_free(block->base);
     free(block);

@@ -29,11 +29,15 @@ struct pinpool_jemalloc {
     unsigned arena_count;
     unsigned arenas[MAX_ARENAS];
     _Atomic unsigned next_arena;
-    _Atomic size_t blocks; /* taken from the pool */
+    _Atomic size_t blocks;       /* taken from the pool */
+    pthread_mutex_t pieces_lock; /* a free may take it, so it is held across no call at all */
+    struct piece *pieces;
+    pthread_mutex_t purge_lock; /* jemalloc skips a purge while another is running */
 
     _Atomic(struct use *) new_uses; /* a stack that records push to */
     _Atomic size_t uses;            /* new and old */
     _Atomic size_t poll_at;
+    _Atomic size_t large_bytes_since_poll;
     pthread_mutex_t poll_lock; /* guards old_uses; held across CUDA calls, so no free takes it */
     struct use *old_uses;
 };
@@ -47,9 +51,10 @@ pinpool_status ppj_fail(pinpool_status status, const char *format, ...)
 /* One block of the pool, which jemalloc has cut into extents. */
 struct block {
     pinpool_jemalloc *allocator;
+    unsigned arena;
     char *base;
     size_t size;
-    _Atomic size_t returned;
+    size_t returned;  /* under the allocator's lock for pieces */
     atomic_bool held; /* a record found no memory for its word, so no object here is reused */
 };
 
@@ -89,10 +94,19 @@ static inline use_word *word_of(struct page *page, const void *address)
     return words ? &words[(uintptr_t)address % PAGE_BYTES / OBJECT_ALIGNMENT] : NULL;
 }
 
-bool ppj_map_add(struct block *block);
+/* Fails only for addresses that it has never had. */
+bool ppj_map_add(struct block *block, const char *start, size_t size);
 void ppj_map_remove(const char *start, size_t size);
 /* NULL if memory ran out. */
 use_word *ppj_map_make_word(const void *address);
+
+/* pieces.c */
+
+/* True if all of the block is back, and it is the caller's to free. */
+bool ppj_pieces_put(struct block *block, char *base, size_t size);
+/* The block that *base is in, or NULL if no piece is large enough. */
+struct block *ppj_pieces_take(pinpool_jemalloc *allocator, unsigned arena, size_t size,
+                              void **base);
 
 /* hooks.c */
 

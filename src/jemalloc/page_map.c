@@ -23,26 +23,36 @@ static bool ensure_leaf(size_t index)
     return true;
 }
 
-bool ppj_map_add(struct block *block)
+bool ppj_map_add(struct block *block, const char *start, size_t size)
 {
-    uintptr_t start = (uintptr_t)block->base;
-    for (size_t i = start >> LEAF_SHIFT; i <= (start + block->size - 1) >> LEAF_SHIFT; i++) {
-        if (!ensure_leaf(i))
+    size_t last = ((uintptr_t)start + size - 1) >> LEAF_SHIFT;
+    for (size_t index = (uintptr_t)start >> LEAF_SHIFT; index <= last; index++) {
+        if (!ensure_leaf(index))
             return false;
     }
     /* Release: whoever finds the block finds it initialized. */
-    for (size_t offset = 0; offset < block->size; offset += PAGE_BYTES)
-        atomic_store_explicit(&page_of(block->base + offset)->block, block, memory_order_release);
+    for (size_t offset = 0; offset < size; offset += PAGE_BYTES)
+        atomic_store_explicit(&page_of(start + offset)->block, block, memory_order_release);
     return true;
+}
+
+/* That happens after a record of an inner address, and its use still points at the word. */
+static bool any_in_use(use_word *words)
+{
+    for (size_t i = 0; i < PAGE_BYTES / OBJECT_ALIGNMENT; i++) {
+        if (words[i])
+            return true;
+    }
+    return false;
 }
 
 void ppj_map_remove(const char *start, size_t size)
 {
     for (size_t offset = 0; offset < size; offset += PAGE_BYTES) {
         struct page *page = page_of(start + offset);
-        /* Release, for symmetry alone: the pool's free publishes this to the page's next user. */
-        atomic_store_explicit(&page->block, NULL, memory_order_release);
-        if (page->words)
+        /* Relaxed: a lock or the pool's free comes between this and the page's next use. */
+        atomic_store_explicit(&page->block, NULL, memory_order_relaxed);
+        if (page->words && !any_in_use(page->words))
             free(atomic_exchange(&page->words, NULL));
     }
 }

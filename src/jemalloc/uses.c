@@ -63,6 +63,7 @@ static void poll_uses(pinpool_jemalloc *allocator)
 {
     pinpool_fence unreached[REMEMBERED_TIMELINES] = {{0}};
     size_t ended = 0;
+    allocator->large_bytes_since_poll = 0;
     adopt_new_uses(allocator);
     for (struct use **link = &allocator->old_uses; *link;) {
         struct use *use = *link;

@@ -4,13 +4,12 @@
 static pinpool_status record_fence(pinpool_pool *pool, gpu_stream stream, pinpool_fence *fence)
 {
     static const char call[] = "pinpool_fence_record";
-    pinpool_status status = pool_check(pool, call);
-    if (status != PINPOOL_OK)
-        return status;
     if (!fence)
         return FAIL(PINPOOL_ERR_INVALID, "%s: the place for the fence is NULL", call);
-    enum record_outcome outcome;
-    status = pp_tracker_record_fence(&pool->tracker, stream, fence, &outcome);
+    enum record_outcome outcome = RECORD_FAILED;
+    pinpool_status status = pool_check(pool, call);
+    if (status == PINPOOL_OK)
+        status = pp_tracker_record_fence(&pool->tracker, stream, fence, &outcome);
     if (outcome == RECORD_CAPTURED)
         status = FAIL(PINPOOL_ERR_UNSUPPORTED,
                       "%s: the stream is capturing, so its work has no single end", call);

@@ -243,8 +243,11 @@ static enum gpu_event_state known_state(struct tracker *tracker, pinpool_fence f
     lock_acquire(&tracker->table_lock);
     struct hash_node *found = pp_hash_find(&tracker->by_stream, fence.timeline);
     *timeline = found ? CONTAINER_OF(found, struct timeline, by_stream) : NULL;
+    /* A later fence that is still in flight may yet vouch for one whose own query failed. */
     if (*timeline && fence.position > (*timeline)->reached)
-        state = fence.position > (*timeline)->lost ? GPU_EVENT_IN_FLIGHT : GPU_EVENT_UNKNOWN;
+        state = fence.position > (*timeline)->lost || timeline_length(*timeline) > 0
+                    ? GPU_EVENT_IN_FLIGHT
+                    : GPU_EVENT_UNKNOWN;
     lock_release(&tracker->table_lock);
     return state;
 }

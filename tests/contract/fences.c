@@ -60,6 +60,18 @@ SIM_TEST(a_fence_whose_query_failed_is_not_reached_until_a_later_one_is)
     sim->fail_call("cuEventQuery", 1, cudaErrorUnknown); /* destroy must cope with a lost fence */
 }
 
+SIM_TEST(a_failed_query_does_not_lose_the_fences_before_it)
+{
+    pinpool_pool *pool = new_pool(NULL);
+    cudaStream_t stream = new_stopped_stream();
+    pinpool_fence first = fence_on(pool, stream);
+    fence_on(pool, stream);
+    sim->fail_call("cuEventQuery", 1, cudaErrorUnknown);
+    EXPECT(PINPOOL_ERR_TIMEOUT, pinpool_fence_query(pool, first));
+    resume_and_finish(stream);
+    OK(pinpool_fence_query(pool, first));
+}
+
 TEST(a_capturing_stream_has_no_fence)
 {
     pinpool_pool *pool = new_pool(NULL);

@@ -32,6 +32,41 @@ TEST(a_purge_leaves_the_pages_alone_and_the_last_piece_frees_the_block)
     ck_assert_uint_eq(stats_of(pool).live_bytes, 0);
 }
 
+TEST(the_purged_rest_of_a_block_is_used_again)
+{
+    set_up("max_pinned=64M", 1);
+    void *kept[200];
+    for (size_t i = 0; i < ARRAY_LENGTH(kept); i++) {
+        if (i < 8)
+            OK(pinpool_jemalloc_free(must_get(6 * MIB)));
+        kept[i] = memset(must_get(128 * KIB), (int)i, 128 * KIB);
+        OK(pinpool_jemalloc_trim(allocator));
+    }
+    for (size_t i = 0; i < ARRAY_LENGTH(kept); i++) {
+        REQUIRE(all_bytes_are(kept[i], 128 * KIB, (int)i));
+        OK(pinpool_jemalloc_free(kept[i]));
+    }
+}
+
+TEST(a_record_of_an_inner_address_harms_nothing_else)
+{
+    set_up(NULL, 1);
+    char *object = must_get(KIB);
+    cudaStream_t stream = new_stopped_stream();
+    OK(pinpool_jemalloc_record(object + 64, stream));
+    OK(pinpool_jemalloc_free(object));
+    OK(pinpool_jemalloc_trim(allocator));
+    void *ordinary[500];
+    for (size_t i = 0; i < ARRAY_LENGTH(ordinary); i++)
+        ordinary[i] = memset(malloc(256), 17, 256);
+    resume_and_finish(stream);
+    OK(pinpool_jemalloc_trim(allocator));
+    for (size_t i = 0; i < ARRAY_LENGTH(ordinary); i++) {
+        REQUIRE(all_bytes_are(ordinary[i], 256, 17));
+        free(ordinary[i]);
+    }
+}
+
 TEST(free_extents_go_back_before_a_huge_object_takes_a_block)
 {
     set_up(NULL, 1);
