@@ -65,6 +65,9 @@ TEST(a_record_of_an_inner_address_harms_nothing_else)
         REQUIRE(all_bytes_are(ordinary[i], 256, 17));
         free(ordinary[i]);
     }
+    /* The page's next use finds the word at rest, and frees it. */
+    ck_assert_ptr_eq(must_get(KIB), object);
+    OK(pinpool_jemalloc_free(object));
 }
 
 TEST(free_extents_go_back_before_a_huge_object_takes_a_block)
