@@ -3,9 +3,8 @@
  * device buffers between them, and the kernel's length is chosen to match the copy.
  *
  * One thread fills far more slowly than the link copies, so there are two ways to make those stages
- * equal: copy each batch several times, or fill on several threads. The second also loads the
- * host's memory, which slows the copy whatever the allocator; a fixed ring of buffers shows how
- * much.
+ * equal: copy each batch several times, or fill on several threads. Either way the fill and the
+ * copy share the host's memory; a fixed ring of buffers shows what that costs with no allocator.
  */
 #include "bench.h"
 

@@ -49,6 +49,28 @@ TEST(an_object_whose_use_has_completed_stays_live_until_it_is_freed)
     OK(pinpool_jemalloc_free(object));
 }
 
+/* The legacy stream would wait for the other thread's. */
+static void *free_on_own_stream(void *unused)
+{
+    CUDA(cudaSetDevice(0));
+    void *object = must_get(MIB);
+    OK(pinpool_jemalloc_record_per_thread(object, NULL));
+    OK(pinpool_jemalloc_free_async_per_thread(object, NULL));
+    CUDA(cudaStreamSynchronize(cudaStreamPerThread));
+    return unused;
+}
+
+TEST(stream_0_can_be_the_calling_threads_own)
+{
+    set_up(NULL, 1);
+    stop_stream(cudaStreamPerThread);
+    join_thread(start_thread(free_on_own_stream, NULL));
+    size_t live = live_after_trim();
+    OK(pinpool_jemalloc_free_async_per_thread(must_get(100), NULL));
+    ck_assert(live == 0 && live_after_trim() > 0);
+    resume_and_finish(cudaStreamPerThread);
+}
+
 static void free_in_host_function(void *object)
 {
     OK(pinpool_jemalloc_free(object));

@@ -66,6 +66,7 @@ TEST(a_record_of_an_inner_address_harms_nothing_else)
         free(ordinary[i]);
     }
     /* The page's next use finds the word at rest, and frees it. */
+    OK(pinpool_trim(pool, SIZE_MAX));
     ck_assert_ptr_eq(must_get(KIB), object);
     OK(pinpool_jemalloc_free(object));
 }
