@@ -20,6 +20,10 @@
 #define PINPOOL_WAIT_FOREVER ((int64_t)-1)
 #define PINPOOL_WAIT_DEFAULT ((int64_t)-2)
 
+/* With debug=on a freed block is filled with this 16-bit value: NaN as any float of 2 to 8 bytes.
+ */
+#define PINPOOL_POISON 0x7ff5
+
 #if defined(__GNUC__)
 #define PINPOOL_API __attribute__((visibility("default")))
 #else
@@ -76,17 +80,18 @@ typedef struct pinpool_stats {
     uint64_t reserved_bytes;
     uint64_t metadata_bytes; /* ordinary memory spent on bookkeeping */
     uint64_t live_blocks;
-    uint64_t total_blocks;  /* ever allocated */
-    uint64_t waiters;       /* allocations waiting at the budget now */
-    uint64_t total_waits;   /* allocations that ever waited */
-    uint64_t streams;       /* streams with uses in flight */
-    uint64_t events;        /* CUDA events that the pool owns */
-    uint64_t event_queries; /* ever made */
+    uint64_t total_blocks;      /* ever allocated */
+    uint64_t waiters;           /* allocations waiting at the budget now */
+    uint64_t total_waits;       /* allocations that ever waited */
+    uint64_t streams;           /* streams with uses in flight */
+    uint64_t events;            /* CUDA events that the pool owns */
+    uint64_t event_queries;     /* ever made */
+    uint64_t writes_after_free; /* ever found; only debug=on looks for them */
 } pinpool_stats;
 
 /* A point on a stream. A plain value: copy it freely, and never release it. {0, 0} is reached. */
 typedef struct pinpool_fence {
-    uint64_t timeline; /* the same for all fences on one stream, and never another stream's */
+    uint64_t timeline; /* the same for one stream's fences outside capture, and never another's */
     uint64_t position; /* rises along the timeline: a fence that is reached implies all below it */
 } pinpool_fence;
 
@@ -133,7 +138,8 @@ PINPOOL_API pinpool_status pinpool_alloc_ex(pinpool_pool *pool, size_t size, siz
 /*
  * Says that the work enqueued on stream so far uses the block around ptr. Call it after enqueuing,
  * once for each stream. If it fails with CUDA or NO_MEMORY the block is held: it can be freed, but
- * is not reused. Accepts NULL.
+ * is not reused. Under capture, the graph and its executables hold the block until they are gone.
+ * Accepts NULL.
  */
 PINPOOL_API pinpool_status pinpool_record(const void *ptr, struct CUstream_st *stream);
 
@@ -159,14 +165,14 @@ PINPOOL_API pinpool_status pinpool_lookup(const void *ptr, pinpool_block *block,
 
 /*
  * Marks the work enqueued on stream so far, using the pool's events. For allocators built on a
- * pool. Gives UNSUPPORTED, and leaves the capture intact, if the stream is capturing.
+ * pool. Under capture, the fence is reached once the graph and its executables are gone.
  */
 PINPOOL_API pinpool_status pinpool_fence_record(pinpool_pool *pool, struct CUstream_st *stream,
                                                 pinpool_fence *fence);
 
 /*
- * Gives OK if the stream has reached a fence of this pool, TIMEOUT if not yet, and CUDA if that
- * cannot be learnt. Never waits for the stream.
+ * Gives OK if the stream has reached a fence of this pool, TIMEOUT if not yet, BUSY while its graph
+ * lives, and CUDA if that cannot be learnt. Never waits for the stream.
  */
 PINPOOL_API pinpool_status pinpool_fence_query(pinpool_pool *pool, pinpool_fence fence);
 

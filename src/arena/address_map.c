@@ -1,8 +1,14 @@
 #include "arena/address_map.h"
 
+#include "base/lock.h"
+
 #include <sys/mman.h>
 
 _Atomic(struct map_leaf *) pp_map_root[MAP_LEAVES];
+
+/* A pool clears its entries before it frees their descriptors, so a holder may read any of those.
+ */
+static struct lock clear_lock = LOCK_INITIALIZER(RANK_MAP);
 
 static bool ensure_leaf(size_t index)
 {
@@ -29,6 +35,7 @@ bool pp_map_prepare(const char *base, size_t size)
         if (!ensure_leaf(index))
             return false;
     }
+    pp_map_clear(base, size, NULL);
     return true;
 }
 
@@ -46,14 +53,9 @@ static ALWAYS_INLINE void set_entries(uintptr_t start, uintptr_t end, unsigned s
         uintptr_t stop = min_size(round_up(start + 1, (size_t)1 << MAP_LEAF_SHIFT), end);
         map_entry *tier = tier_of(pp_map_root[start >> MAP_LEAF_SHIFT], shift);
         map_entry *last = &tier[(uint32_t)(stop - 1) >> shift];
-        for (map_entry *entry = &tier[(uint32_t)start >> shift]; entry <= last; entry++) {
-            /*
-             * Release: a lookup that finds the entry finds its descriptor initialized. Not clearing
-             * what is clear keeps an untouched page of the leaf out of memory.
-             */
-            if (value || LOAD_RELAXED(entry))
-                atomic_store_explicit(entry, value, memory_order_release);
-        }
+        /* Release: a lookup that finds the entry finds its descriptor initialized. */
+        for (map_entry *entry = &tier[(uint32_t)start >> shift]; entry <= last; entry++)
+            atomic_store_explicit(entry, value, memory_order_release);
         start = stop;
     }
 }
@@ -85,13 +87,38 @@ void pp_map_set_slab(const char *base, size_t size, struct slab *slab)
     set_entries((uintptr_t)base, (uintptr_t)base + size, PAGE_SHIFT, (char *)slab + MAP_SLAB_TAG);
 }
 
-/* A coarse entry is only ever set by a block that covers it, so a shared one is NULL already. */
-void pp_map_clear(const char *base, size_t size)
+static const void *pool_of(char *entry)
+{
+    if ((uintptr_t)entry & MAP_SLAB_TAG)
+        return ((struct slab *)(void *)(entry - MAP_SLAB_TAG))->slots[0].pool;
+    return ((struct block *)(void *)entry)->pool;
+}
+
+/* Needs the lock. Not clearing what is clear keeps an untouched page of the leaf out of memory. */
+static void clear_tier(uintptr_t start, uintptr_t end, unsigned shift, const void *pool)
+{
+    for (uintptr_t at = round_up(start, (size_t)1 << shift); at < end; at += (size_t)1 << shift) {
+        map_entry *entry =
+            &tier_of(pp_map_root[at >> MAP_LEAF_SHIFT], shift)[(uint32_t)at >> shift];
+        char *value = *entry;
+        if (value && (!pool || pool_of(value) == pool))
+            atomic_compare_exchange_strong(entry, &value, NULL);
+    }
+}
+
+/* A coarse entry is only ever set by a block that covers it, so a shared one is not the range's. */
+void pp_map_clear(const char *base, size_t size, const void *pool)
 {
     static const unsigned shifts[] = {PAGE_SHIFT, MAP_SPAN_SHIFT, GRANULE_SHIFT};
+    lock_acquire(&clear_lock);
     for (size_t i = 0; i < ARRAY_LENGTH(shifts); i++)
-        set_entries(round_up((uintptr_t)base, (size_t)1 << shifts[i]), (uintptr_t)base + size,
-                    shifts[i], NULL);
+        clear_tier((uintptr_t)base, (uintptr_t)base + size, shifts[i], pool);
+    lock_release(&clear_lock);
+}
+
+void pp_map_enter_child(void)
+{
+    pp_lock_init(&clear_lock, RANK_MAP);
 }
 
 void pp_map_release(void)

@@ -33,12 +33,17 @@ struct map_leaf {
 
 extern _Atomic(struct map_leaf *) pp_map_root[MAP_LEAVES] __attribute__((visibility("hidden")));
 
-/* Makes the leaves that a chunk needs, so that marking its blocks cannot fail. */
+/*
+ * Makes the leaves that a chunk needs, so that marking its blocks cannot fail. A pool that lost its
+ * memory to a reset may still have entries there, which this clears.
+ */
 bool pp_map_prepare(const char *base, size_t size);
 /* The caller owns the range, which starts on a page. */
 void pp_map_set_block(const char *base, size_t size, struct block *block);
 void pp_map_set_slab(const char *base, size_t size, struct slab *slab);
-void pp_map_clear(const char *base, size_t size);
+/* Clears the entries of one pool's blocks, or of any pool's if that is NULL. */
+void pp_map_clear(const char *base, size_t size, const void *pool);
+void pp_map_enter_child(void);
 /* No pool exists, and no lookup is running. */
 void pp_map_release(void);
 

@@ -4,6 +4,7 @@
  * The state word counts the block's recorded uses, and says whether it is live or held. A free
  * clears the live bit, and a completed use lowers the count. Whoever leaves the word with neither,
  * and no hold, owns the block and recycles it. So a free takes no lock and waits for nobody.
+ * A graph's use is counted like any other; its bit only says that the end is not in sight.
  *
  * Descriptors are recycled but never freed before their pool, so a stale pointer can always be
  * checked safely. The word's generation changes with each allocation; a reader that finds it
@@ -32,6 +33,7 @@ struct block {
     void *pool;
     uint16_t size_class; /* LARGE_CLASS for an extent */
     uint16_t slot;       /* in its slab */
+    uint32_t graph_uses; /* under RANK_GRAPHS */
 };
 
 _Static_assert(sizeof(struct block) == CACHE_LINE, "a hit touches one line of metadata");
@@ -80,19 +82,32 @@ static inline bool block_still_live(uint64_t seen, uint64_t now)
  */
 static inline bool block_change_if_live(struct block *block, uint64_t *state, uint64_t delta)
 {
-    uint64_t seen = *state;
-    while (UNLIKELY(!atomic_compare_exchange_weak(&block->state, state, *state + delta))) {
-        if (!block_still_live(seen, *state))
+    uint64_t now = *state; /* a copy, or the caller's whole struct would leave its registers */
+    while (UNLIKELY(!atomic_compare_exchange_weak(&block->state, &now, now + delta))) {
+        if (!block_still_live(*state, now))
             return false;
     }
+    *state = now;
     return true;
 }
 
-/* Takes one use away and sets hold, which may be 0. Gives the word's earlier value. */
-static inline uint64_t block_end_use(struct block *block, uint64_t hold)
+/* A change to the word by someone who has a use in it. */
+struct state_change {
+    uint64_t uses_ended;
+    uint64_t set;
+    uint64_t clear;
+};
+
+static inline uint64_t state_after(uint64_t state, struct state_change change)
+{
+    return ((state - change.uses_ended) | change.set) & ~change.clear;
+}
+
+/* Gives the word's earlier value. */
+static inline uint64_t block_change(struct block *block, struct state_change change)
 {
     uint64_t state = LOAD_RELAXED(&block->state);
-    while (!atomic_compare_exchange_weak(&block->state, &state, (state - 1) | hold)) {
+    while (!atomic_compare_exchange_weak(&block->state, &state, state_after(state, change))) {
     }
     ASSERT(state & BLOCK_USES);
     return state;

@@ -56,11 +56,11 @@ static void at_thread_exit(void *value)
     lock_release(&registry_lock);
 }
 
-void pp_caches_init(struct cache_set *set, struct arena_set *arenas)
+void pp_caches_init(struct cache_set *set, struct arena_set *arenas, bool enabled)
 {
     pp_biased_setup();
     *set = (struct cache_set){.arenas = arenas};
-    set->has_key = pthread_key_create(&set->key, at_thread_exit) == 0;
+    set->has_key = enabled && pthread_key_create(&set->key, at_thread_exit) == 0;
     list_init(&set->caches);
     lock_acquire(&registry_lock);
     set->serial = ++last_serial;
@@ -149,7 +149,7 @@ size_t pp_caches_sum(struct cache_set *set, uint64_t sums[COUNTERS])
     return bytes;
 }
 
-void pp_caches_forget_all(void)
+void pp_caches_enter_child(void)
 {
     pp_lock_init(&registry_lock, RANK_CACHES);
     list_init(&all_sets);

@@ -52,7 +52,7 @@ struct cache_set {
     unsigned next_arena;
 };
 
-void pp_caches_init(struct cache_set *set, struct arena_set *arenas);
+void pp_caches_init(struct cache_set *set, struct arena_set *arenas, bool enabled);
 /* Frees every thread's cache, with whatever it holds. */
 void pp_caches_destroy(struct cache_set *set);
 /* Makes this thread's cache. NULL if that fails, which callers treat as having none. */
@@ -62,7 +62,7 @@ void pp_caches_drain(struct cache_set *set);
 /* Adds up the counters, and gives the caches' own size in bytes. */
 size_t pp_caches_sum(struct cache_set *set, uint64_t sums[COUNTERS]);
 /* In a forked child: the inherited sets belong to threads that are gone. */
-void pp_caches_forget_all(void);
+void pp_caches_enter_child(void);
 
 /*
  * The cache that this thread used last. Reading it needs no call, which makes a hit a fifth

@@ -1,6 +1,7 @@
 #include "base/clock.h"
 
-#include <pthread.h>
+#include "base/cancel.h"
+
 #include <sched.h>
 
 int64_t pp_clock_now(void)
@@ -43,8 +44,6 @@ void pp_backoff_pause(struct backoff *backoff, int64_t deadline)
     if (next == 0)
         return;
     struct timespec until = pp_clock_timespec(earlier(next, deadline));
-    int cancel_state; /* the caller may hold a lock */
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    DEFER_CANCELLATION();
     clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
-    pthread_setcancelstate(cancel_state, NULL);
 }

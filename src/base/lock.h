@@ -21,13 +21,16 @@ enum lock_rank {
     RANK_RECORD,
     RANK_DRIVER,
     /* These are never held across a CUDA call. */
+    RANK_GRAPHS,
     RANK_TIMELINES,
     RANK_USES,
     RANK_EVENTS,
+    RANK_DEBUG,
     RANK_CACHES,
     RANK_ARENA,
     RANK_HEAP,
     RANK_WAITERS,
+    RANK_MAP,
 };
 
 struct lock {

@@ -101,6 +101,7 @@ static void print_json_stats(const pinpool_stats *stats)
         STAT(streams),
         STAT(events),
         STAT(event_queries),
+        STAT(writes_after_free),
     };
     const size_t count = sizeof fields / sizeof fields[0];
     _Static_assert(sizeof fields / sizeof fields[0] == sizeof *stats / sizeof(uint64_t),

@@ -3,11 +3,13 @@
 
 #include "base/error.h"
 
-bool pp_driver_has_context(int ordinal)
+pinpool_status pp_driver_has_context(int ordinal, bool *has)
 {
     unsigned flags;
     int active = 0;
-    return DRIVER(DevicePrimaryCtxGetState, ordinal, &flags, &active) == CUDA_SUCCESS && active;
+    pinpool_status status = CHECKED(DevicePrimaryCtxGetState, ordinal, &flags, &active);
+    *has = active;
+    return status;
 }
 
 /* *ordinal is GPU_ANY_DEVICE if no device has a context. */
@@ -17,9 +19,8 @@ static pinpool_status first_device_in_use(int *ordinal)
     pinpool_status status = CHECKED(DeviceGetCount, &count);
     *ordinal = GPU_ANY_DEVICE;
     for (int i = 0; i < count && status == PINPOOL_OK && *ordinal == GPU_ANY_DEVICE; i++) {
-        unsigned flags;
-        int active = 0;
-        status = CHECKED(DevicePrimaryCtxGetState, i, &flags, &active);
+        bool active;
+        status = pp_driver_has_context(i, &active);
         if (active)
             *ordinal = i;
     }
@@ -57,15 +58,29 @@ pinpool_status pp_gpu_open_device(int ordinal, struct gpu_device *device)
     CUcontext context = NULL;
     if (status == PINPOOL_OK)
         status = CHECKED(DevicePrimaryCtxRetain, &context, ordinal);
-    if (status == PINPOOL_OK)
-        *device = (struct gpu_device){.ordinal = ordinal, .context = context};
+    if (status != PINPOOL_OK)
+        return status;
+    unsigned long long id = 0;
+    status = CHECKED(CtxGetId, context, &id);
+    *device = (struct gpu_device){.ordinal = ordinal, .context = context, .context_id = id};
+    if (status != PINPOOL_OK)
+        pp_gpu_close_device(device);
     return status;
+}
+
+/* A primary context keeps its handle through a reset, and gets a new id. */
+bool pp_gpu_context_has_ended(gpu_context context, uint64_t id)
+{
+    unsigned long long now = id;
+    CUresult result = DRIVER(CtxGetId, context, &now);
+    return result == CUDA_ERROR_CONTEXT_IS_DESTROYED || result == CUDA_ERROR_INVALID_CONTEXT ||
+           (result == CUDA_SUCCESS && now != id);
 }
 
 void pp_gpu_close_device(struct gpu_device *device)
 {
     if (device->context)
-        (void)DRIVER(DevicePrimaryCtxRelease, device->ordinal);
+        (void)UNDO(DevicePrimaryCtxRelease, device->ordinal);
     device->context = NULL;
 }
 
@@ -100,6 +115,6 @@ void pp_gpu_end_loan(struct gpu_device *loan)
     if (LIKELY(!loan->context))
         return;
     CUcontext popped;
-    (void)DRIVER(CtxPopCurrent, &popped);
+    (void)UNDO(CtxPopCurrent, &popped);
     pp_gpu_close_device(loan);
 }

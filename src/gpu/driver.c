@@ -36,6 +36,10 @@ static const struct {
     ENTRY(StreamIsCapturing),
     ENTRY(StreamGetId),
     ENTRY(StreamGetCtx),
+    ENTRY(StreamGetCaptureInfo),
+    ENTRY(UserObjectCreate),
+    ENTRY(UserObjectRelease),
+    ENTRY(GraphRetainUserObject),
     ENTRY(EventCreate),
     ENTRY(EventDestroy),
     ENTRY(EventRecord),
@@ -45,7 +49,7 @@ static const struct {
 _Static_assert(ARRAY_LENGTH(entries) * sizeof(void *) == sizeof(struct driver),
                "every entry point is looked up");
 
-enum load_state { NOT_LOADED, LOADED, NO_DRIVER, NO_GPU };
+enum load_state { NOT_LOADED, TRIED, LOADED, NO_DRIVER, NO_GPU, FORKED };
 
 static struct lock load_lock = LOCK_INITIALIZER(RANK_DRIVER); /* guards writes to pp_driver */
 static _Atomic(enum load_state) load_state;
@@ -60,8 +64,8 @@ void pp_driver_report(CUresult result, const char *call)
 pinpool_status pp_runtime_failure(cudaError_t error, const char *call)
 {
     (void)cudaGetLastError();
-    return FAIL(PINPOOL_ERR_CUDA, "%s failed: %s (CUDA error %d)", call, cudaGetErrorString(error),
-                (int)error);
+    pp_error_set("%s failed: %s (CUDA error %d)", call, cudaGetErrorString(error), (int)error);
+    return error == cudaErrorMemoryAllocation ? PINPOOL_ERR_NO_MEMORY : PINPOOL_ERR_CUDA;
 }
 
 /*
@@ -96,14 +100,17 @@ static pinpool_status explain_missing_lookup(cudaError_t error)
 
 static pinpool_status load_entries(void)
 {
+    load_state = TRIED;
     lookup_function lookup;
     cudaError_t error = find_lookup(&lookup);
     if (error != cudaSuccess)
         return explain_missing_lookup(error);
     for (size_t i = 0; i < ARRAY_LENGTH(entries); i++) {
         void *address = NULL;
-        (void)lookup(entries[i].name, &address, DRIVER_ABI, CU_GET_PROC_ADDRESS_LEGACY_STREAM,
-                     NULL);
+        CUresult result =
+            lookup(entries[i].name, &address, DRIVER_ABI, CU_GET_PROC_ADDRESS_LEGACY_STREAM, NULL);
+        if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_FOUND)
+            return pp_runtime_failure((cudaError_t)result, "cuGetProcAddress");
         if (!address)
             return FAIL(PINPOOL_ERR_CUDA, "the driver lacks %s: pinpool needs CUDA 12.0 or later",
                         entries[i].name);
@@ -120,13 +127,25 @@ static pinpool_status load_entries(void)
 static NOINLINE pinpool_status load_slowly(void)
 {
     lock_acquire(&load_lock);
-    pinpool_status status = load_state == NOT_LOADED ? load_entries() : PINPOOL_OK;
+    pinpool_status status = load_state < LOADED ? load_entries() : PINPOOL_OK;
     lock_release(&load_lock);
+    if (load_state == FORKED)
+        return FAIL(PINPOOL_ERR_FORKED,
+                    "CUDA was in use before the fork, and so cannot be used in this child; start "
+                    "it with exec, or use source=pageable");
     if (load_state == NO_DRIVER || load_state == NO_GPU)
         return FAIL(PINPOOL_ERR_NO_DEVICE, "%s; the option source=pageable works without one",
                     load_state == NO_DRIVER ? "this host has no NVIDIA driver"
                                             : "no GPU is visible (see CUDA_VISIBLE_DEVICES)");
     return status;
+}
+
+/* Another thread may have been inside the driver, whose locks are then held for good. */
+void pp_gpu_enter_child(void)
+{
+    pp_lock_init(&load_lock, RANK_DRIVER);
+    if (load_state == LOADED || load_state == TRIED)
+        load_state = FORKED;
 }
 
 pinpool_status pp_gpu_load(void)
@@ -151,6 +170,12 @@ pinpool_status pp_driver_enter(struct driver_scope *scope, CUcontext context)
 void pp_driver_leave(struct driver_scope *scope)
 {
     if (scope->context)
-        (void)DRIVER(CtxPopCurrent, &scope->context);
-    (void)DRIVER(ThreadExchangeStreamCaptureMode, &scope->outer_mode);
+        (void)UNDO(CtxPopCurrent, &scope->context);
+    (void)UNDO(ThreadExchangeStreamCaptureMode, &scope->outer_mode);
+}
+
+bool pp_driver_is_unloaded(void)
+{
+    CUcontext current;
+    return DRIVER(CtxGetCurrent, &current) == CUDA_ERROR_DEINITIALIZED;
 }

@@ -26,6 +26,11 @@ struct driver {
     CUresult (*StreamIsCapturing)(CUstream, CUstreamCaptureStatus *);
     CUresult (*StreamGetId)(CUstream, unsigned long long *);
     CUresult (*StreamGetCtx)(CUstream, CUcontext *);
+    CUresult (*StreamGetCaptureInfo)(CUstream, CUstreamCaptureStatus *, cuuint64_t *, CUgraph *,
+                                     const CUgraphNode **, size_t *);
+    CUresult (*UserObjectCreate)(CUuserObject *, void *, CUhostFn, unsigned, unsigned);
+    CUresult (*UserObjectRelease)(CUuserObject, unsigned);
+    CUresult (*GraphRetainUserObject)(CUgraph, CUuserObject, unsigned, unsigned);
     CUresult (*EventCreate)(CUevent *, unsigned);
     CUresult (*EventDestroy)(CUevent);
     CUresult (*EventRecord)(CUevent, CUstream);
@@ -37,6 +42,8 @@ extern struct driver pp_driver;
 #define DRIVER(name, ...) (pp_lock_check_before_cuda_call(), pp_driver.name(__VA_ARGS__))
 /* Evaluates to a pinpool_status, and sets the message on failure. */
 #define CHECKED(name, ...) driver_status(DRIVER(name, __VA_ARGS__), "cu" #name)
+/* Gives something back, with a second try, because nobody could act on its failure. */
+#define UNDO(name, ...) (DRIVER(name, __VA_ARGS__) && DRIVER(name, __VA_ARGS__))
 
 void pp_driver_report(CUresult result, const char *call);
 /* Also clears the error from cudaGetLastError. */
@@ -59,6 +66,8 @@ struct driver_scope {
 pinpool_status pp_driver_enter(struct driver_scope *scope, CUcontext context);
 void pp_driver_leave(struct driver_scope *scope);
 
-bool pp_driver_has_context(int ordinal);
+pinpool_status pp_driver_has_context(int ordinal, bool *has);
+/* True in the exit handlers that run after CUDA's own. What is left then goes with the process. */
+bool pp_driver_is_unloaded(void);
 
 #endif

@@ -43,7 +43,7 @@ pinpool_status pp_gpu_create_event(gpu_context context, gpu_event *event)
 /* This and the record are harmless to other streams' captures in any mode. */
 void pp_gpu_destroy_event(gpu_event event)
 {
-    (void)DRIVER(EventDestroy, event);
+    (void)UNDO(EventDestroy, event);
 }
 
 pinpool_status pp_gpu_record_event(gpu_event event, gpu_stream stream)

@@ -16,22 +16,30 @@
 typedef struct CUstream_st *gpu_stream;
 typedef struct CUevent_st *gpu_event;
 typedef struct CUctx_st *gpu_context;
+typedef struct CUuserObject_st *gpu_token;
 
 #define GPU_ANY_DEVICE (-1)
 
-/* Call this before anything else here. NO_DEVICE means that the host has no driver or no GPU. */
+/*
+ * Call this before anything else here. NO_DEVICE means that the host has no driver or no GPU, and
+ * FORKED that a parent process used CUDA. After either, this process can have no work in flight.
+ */
 pinpool_status pp_gpu_load(void);
+void pp_gpu_enter_child(void);
 
 /* A device's primary context, kept alive. */
 struct gpu_device {
     int ordinal;
     gpu_context context;
+    uint64_t context_id;
 };
 
 pinpool_status pp_gpu_check_device(int ordinal);
 /* GPU_ANY_DEVICE is this thread's device, else the first that has a context, else the current. */
 pinpool_status pp_gpu_open_device(int ordinal, struct gpu_device *device);
 void pp_gpu_close_device(struct gpu_device *device);
+/* If so, its work is over, and its events and pinned memory are gone. Never waits for a lock. */
+bool pp_gpu_context_has_ended(gpu_context context, uint64_t id);
 
 /* Pins portably. NO_MEMORY means that a smaller size might succeed. */
 pinpool_status pp_gpu_pin(const struct gpu_device *device, size_t size, void **host,
@@ -75,5 +83,13 @@ struct gpu_queries {
 
 enum gpu_event_state pp_gpu_query_event(struct gpu_queries *queries, gpu_event event);
 void pp_gpu_end_queries(struct gpu_queries *queries);
+
+/*
+ * A token calls on_release once its maker and every graph that shares it have let go: on any
+ * thread, and perhaps inside a CUDA call. It is shared with the graph that a stream is capturing.
+ */
+pinpool_status pp_gpu_create_token(void (*on_release)(void *), void *argument, gpu_token *token);
+pinpool_status pp_gpu_share_token(gpu_token token, gpu_stream stream);
+void pp_gpu_release_token(gpu_token token);
 
 #endif

@@ -39,7 +39,7 @@ pinpool_status pp_gpu_unpin(const struct gpu_device *device, void *host)
     struct driver_scope scope;
     pinpool_status status = pp_driver_enter(&scope, device->context);
     if (status != PINPOOL_OK)
-        return status;
+        return pp_driver_is_unloaded() ? PINPOOL_OK : status;
     cudaError_t error = cudaFreeHost(host);
     if (error != cudaSuccess)
         status = pp_runtime_failure(error, "cudaFreeHost");
@@ -47,33 +47,51 @@ pinpool_status pp_gpu_unpin(const struct gpu_device *device, void *host)
     return status;
 }
 
-/*
- * cuCtxSynchronize ruins any open capture, even in relaxed mode. An unpin waits for the same work
- * and ruins none, so it goes first. If both fail the context is dead, and copies nothing more.
+/* An unpin waits for the same work as cuCtxSynchronize, which ruins any open capture in any mode.
  */
-static void quiesce_device(const struct gpu_device *device)
+static pinpool_status wait_by_unpinning(const struct gpu_device *device)
 {
     void *host;
     void *device_pointer;
-    if (pp_gpu_pin(device, GRANULE_BYTES, &host, &device_pointer) == PINPOOL_OK &&
-        pp_gpu_unpin(device, host) == PINPOOL_OK)
-        return;
-    struct driver_scope scope;
-    if (pp_driver_enter(&scope, device->context) != PINPOOL_OK)
-        return;
-    (void)pp_driver.CtxSynchronize();
-    pp_driver_leave(&scope);
+    pinpool_status status = pp_gpu_pin(device, GRANULE_BYTES, &host, &device_pointer);
+    if (status == PINPOOL_OK && pp_gpu_unpin(device, host) != PINPOOL_OK)
+        status = pp_gpu_unpin(device, host);
+    return status;
 }
 
-void pp_gpu_quiesce(void)
+static pinpool_status wait_by_synchronizing(const struct gpu_device *device)
+{
+    struct driver_scope scope;
+    pinpool_status status = pp_driver_enter(&scope, device->context);
+    if (status != PINPOOL_OK)
+        return status;
+    status = CHECKED(CtxSynchronize, );
+    pp_driver_leave(&scope);
+    return status;
+}
+
+static bool wait_for_every_device(pinpool_status (*wait)(const struct gpu_device *))
 {
     int count = 0;
-    (void)DRIVER(DeviceGetCount, &count);
+    bool all = DRIVER(DeviceGetCount, &count) == CUDA_SUCCESS;
     for (int ordinal = 0; ordinal < count; ordinal++) {
-        struct gpu_device device;
-        if (pp_driver_has_context(ordinal) && pp_gpu_open_device(ordinal, &device) == PINPOOL_OK) {
-            quiesce_device(&device);
-            pp_gpu_close_device(&device);
-        }
+        bool in_use;
+        all &= pp_driver_has_context(ordinal, &in_use) == PINPOOL_OK;
+        struct gpu_device device = {0};
+        if (in_use)
+            all &=
+                pp_gpu_open_device(ordinal, &device) == PINPOOL_OK && wait(&device) == PINPOOL_OK;
+        pp_gpu_close_device(&device);
     }
+    return all;
+}
+
+/* A context that fails all three is dead, and copies nothing more. */
+void pp_gpu_quiesce(void)
+{
+    for (int tries = 0; tries < 2; tries++) {
+        if (wait_for_every_device(wait_by_unpinning))
+            return;
+    }
+    wait_for_every_device(wait_by_synchronizing);
 }

@@ -17,6 +17,19 @@ struct arena_config {
     bool metadata_uses_hooks;
 };
 
+unsigned ppj_process;
+
+static void enter_child(void)
+{
+    ppj_process++;
+    ppj_caches_enter_child();
+}
+
+__attribute__((constructor)) static void watch_for_forks(void)
+{
+    (void)pthread_atfork(NULL, NULL, enter_child);
+}
+
 pinpool_status ppj_fail(pinpool_status status, const char *format, ...)
 {
     char message[512];
@@ -91,7 +104,8 @@ pinpool_status pinpool_jemalloc_create(pinpool_pool *pool, unsigned arenas,
     static _Atomic uint64_t last_serial;
     pinpool_jemalloc *made = malloc(sizeof *made);
     if (made)
-        *made = (pinpool_jemalloc){.hooks = ppj_hooks, .pool = pool, .serial = ++last_serial};
+        *made = (pinpool_jemalloc){
+            .hooks = ppj_hooks, .pool = pool, .process = ppj_process, .serial = ++last_serial};
     if (!made || pthread_key_create(&made->key, ppj_cache_at_thread_exit) != 0) {
         free(made);
         return ppj_fail(PINPOOL_ERR_NO_MEMORY, "out of host memory or of thread keys");
@@ -111,31 +125,42 @@ pinpool_status pinpool_jemalloc_create(pinpool_pool *pool, unsigned arenas,
 
 pinpool_status pinpool_jemalloc_trim(pinpool_jemalloc *allocator)
 {
-    if (!allocator)
-        return ppj_fail(PINPOOL_ERR_INVALID, "%s: the allocator is NULL", __func__);
+    pinpool_status status = check_allocator(allocator, __func__);
+    if (status != PINPOOL_OK)
+        return status;
     ppj_retire(allocator);
     ppj_cache_flush_mine(allocator);
     purge(allocator);
     return PINPOOL_OK;
 }
 
+static bool is_in_use(const pinpool_jemalloc *allocator)
+{
+    return allocator->blocks > 0 || allocator->uses > 0;
+}
+
 pinpool_status pinpool_jemalloc_destroy(pinpool_jemalloc *allocator)
 {
     if (!allocator)
         return PINPOOL_OK;
-    for (ppj_retire(allocator); allocator->uses > 0; ppj_retire(allocator))
+    pinpool_status status = check_allocator(allocator, __func__);
+    if (status != PINPOOL_OK)
+        return status;
+    for (ppj_retire(allocator); allocator->uses > allocator->graph_uses; ppj_retire(allocator))
         pause_briefly();
-    ppj_caches_flush_all(allocator);
-    purge(allocator);
-    /* jemalloc's background thread may have been purging, and may hold some extents still. */
-    for (int tries = 0; tries < 200 && allocator->blocks > 0; tries++) {
-        pause_briefly();
+    /* jemalloc's background thread may hold some extents still, and CUDA a destroyed graph's uses.
+     */
+    for (int tries = 0; tries < 500 && is_in_use(allocator); tries++) {
+        if (tries > 0)
+            pause_briefly();
+        ppj_retire(allocator);
+        ppj_caches_flush_all(allocator);
         purge(allocator);
     }
-    if (allocator->blocks > 0)
+    if (is_in_use(allocator))
         return ppj_fail(PINPOOL_ERR_BUSY,
                         "%zu blocks still have live objects, or objects held by a graph or a "
-                        "failed record; free the live ones first",
+                        "failed record; free the live ones, and destroy the graphs",
                         (size_t)allocator->blocks);
     unmake(allocator);
     return PINPOOL_OK;
@@ -151,8 +176,10 @@ pinpool_status pinpool_jemalloc_flags(pinpool_jemalloc *allocator, int *flags)
 {
     if (!allocator || !flags)
         return ppj_fail(PINPOOL_ERR_INVALID, "%s: an argument is NULL", __func__);
-    *flags = flags_of(allocator) | MALLOCX_ALIGN(OBJECT_ALIGNMENT);
-    return PINPOOL_OK;
+    pinpool_status status = check_allocator(allocator, __func__);
+    if (status == PINPOOL_OK)
+        *flags = flags_of(allocator) | MALLOCX_ALIGN(OBJECT_ALIGNMENT);
+    return status;
 }
 
 /*
@@ -205,8 +232,8 @@ pinpool_status pinpool_jemalloc_alloc(pinpool_jemalloc *allocator, size_t size, 
         *ptr = NULL;
     if (!allocator || !ptr)
         return ppj_fail(PINPOOL_ERR_INVALID, "%s: an argument is NULL", __func__);
-    if (size == 0)
-        return PINPOOL_OK;
+    if (size == 0 || is_inherited(allocator))
+        return check_allocator(allocator, __func__);
     if (size > SIZE_MAX / 4)
         return ppj_fail(PINPOOL_ERR_BUDGET, "%zu bytes is more than any budget", size);
     /* Classes that are multiples of 64 are aligned to it, and asking for that is slower. */

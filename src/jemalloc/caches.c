@@ -95,3 +95,10 @@ void ppj_caches_destroy(pinpool_jemalloc *allocator)
     }
     pthread_mutex_unlock(&lock);
 }
+
+/* The inherited caches are never flushed, so jemalloc has no reason to call an inherited hook. */
+void ppj_caches_enter_child(void)
+{
+    pthread_mutex_init(&lock, NULL);
+    caches = NULL;
+}

@@ -24,6 +24,7 @@ enum { MAX_ARENAS = 256 };
 struct pinpool_jemalloc {
     extent_hooks_t hooks; /* first: a hook is given only this address */
     pinpool_pool *pool;
+    unsigned process;  /* ppj_process when it was made */
     uint64_t serial;   /* never 0, and never reused */
     pthread_key_t key; /* to this thread's cache */
     unsigned arena_count;
@@ -36,6 +37,7 @@ struct pinpool_jemalloc {
 
     _Atomic(struct use *) new_uses; /* a stack that records push to */
     _Atomic size_t uses;            /* new and old */
+    _Atomic size_t graph_uses;      /* among them, at the last poll */
     _Atomic size_t poll_at;
     _Atomic size_t large_bytes_since_poll;
     pthread_mutex_t poll_lock; /* guards old_uses; held across CUDA calls, so no free takes it */
@@ -45,6 +47,25 @@ struct pinpool_jemalloc {
 /* Sets pinpool_last_error, and gives status. */
 pinpool_status ppj_fail(pinpool_status status, const char *format, ...)
     __attribute__((format(printf, 2, 3), cold));
+
+/* Counts the forks between the first process and this one. Written only in a new child. */
+extern unsigned ppj_process __attribute__((visibility("hidden")));
+
+static inline bool is_inherited(const pinpool_jemalloc *allocator)
+{
+    return __builtin_expect(allocator->process != ppj_process, 0);
+}
+
+static inline pinpool_status check_allocator(const pinpool_jemalloc *allocator, const char *call)
+{
+    if (!allocator)
+        return ppj_fail(PINPOOL_ERR_INVALID, "%s: the allocator is NULL", call);
+    if (is_inherited(allocator))
+        return ppj_fail(PINPOOL_ERR_FORKED,
+                        "%s: this allocator was made before a fork, and only the parent can use it",
+                        call);
+    return PINPOOL_OK;
+}
 
 /* page_map.c: what is known of each page that any allocator has taken from its pool. */
 
@@ -137,6 +158,7 @@ void ppj_cache_flush_mine(pinpool_jemalloc *allocator);
 /* No thread is using the allocator. */
 void ppj_caches_flush_all(pinpool_jemalloc *allocator);
 void ppj_caches_destroy(pinpool_jemalloc *allocator);
+void ppj_caches_enter_child(void);
 
 /* The cache that this thread used last. Reading it needs no call. */
 extern _Thread_local struct recent_cache {

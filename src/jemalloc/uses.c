@@ -63,12 +63,14 @@ static void poll_uses(pinpool_jemalloc *allocator)
 {
     pinpool_fence unreached[REMEMBERED_TIMELINES] = {{0}};
     size_t ended = 0;
+    size_t in_graphs = 0;
     allocator->large_bytes_since_poll = 0;
     adopt_new_uses(allocator);
     for (struct use **link = &allocator->old_uses; *link;) {
         struct use *use = *link;
         pinpool_status status = query(allocator->pool, use->fence, unreached);
-        if (status == PINPOOL_ERR_TIMEOUT) {
+        in_graphs += status == PINPOOL_ERR_BUSY;
+        if (status == PINPOOL_ERR_TIMEOUT || status == PINPOOL_ERR_BUSY) {
             link = &use->next;
             continue;
         }
@@ -77,6 +79,7 @@ static void poll_uses(pinpool_jemalloc *allocator)
         free(use);
         ended++;
     }
+    allocator->graph_uses = in_graphs;
     size_t left = atomic_fetch_sub(&allocator->uses, ended) - ended;
     allocator->poll_at = 2 * left + MIN_USES_PER_POLL;
 }
@@ -113,6 +116,8 @@ static pinpool_status record(const void *ptr, struct CUstream_st *stream, fence_
     struct block *block = (uintptr_t)ptr % OBJECT_ALIGNMENT ? NULL : block_of(ptr);
     if (!block)
         return unknown(ptr, "pinpool_jemalloc_record");
+    if (is_inherited(block->allocator))
+        return check_allocator(block->allocator, "pinpool_jemalloc_record");
     use_word *word = ppj_map_make_word(ptr);
     if (!word) {
         block->held = true;
@@ -134,7 +139,7 @@ static pinpool_status record(const void *ptr, struct CUstream_st *stream, fence_
     }
     free(use);
     end_use(block->allocator, object, word, false);
-    return status == PINPOOL_ERR_UNSUPPORTED ? PINPOOL_OK : status; /* that is a capture */
+    return status;
 }
 
 pinpool_status pinpool_jemalloc_free(void *ptr)
@@ -143,7 +148,7 @@ pinpool_status pinpool_jemalloc_free(void *ptr)
     struct block *block = page ? page->block : NULL;
     if (!block)
         return unknown(ptr, __func__);
-    if (block->held)
+    if (block->held || is_inherited(block->allocator))
         return PINPOOL_OK;
     use_word *word = word_of(page, ptr);
     if (!word || *word == 0) {

@@ -32,10 +32,10 @@ static NOINLINE pinpool_status allocate(pinpool_pool *pool, size_t size, size_t 
     return pp_pool_miss(pool, size, alignment, timeout_ms, ptr);
 }
 
-/* A hit makes no call, and so saves no registers. */
 pinpool_status pinpool_alloc(pinpool_pool *pool, size_t size, void **ptr)
 {
     if (LIKELY(pool && size && ptr && caches_mine_is_recent(&pool->caches) &&
+               source_is_trusted(&pool->supply.source) &&
                try_hit(pool, pp_recent_cache.cache, size, 0, ptr)))
         return PINPOOL_OK;
     return allocate(pool, size, 0, PINPOOL_WAIT_DEFAULT, ptr, __func__);

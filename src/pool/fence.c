@@ -6,13 +6,9 @@ static pinpool_status record_fence(pinpool_pool *pool, gpu_stream stream, pinpoo
     static const char call[] = "pinpool_fence_record";
     if (!fence)
         return FAIL(PINPOOL_ERR_INVALID, "%s: the place for the fence is NULL", call);
-    enum record_outcome outcome = RECORD_FAILED;
     pinpool_status status = pool_check(pool, call);
     if (status == PINPOOL_OK)
-        status = pp_tracker_record_fence(&pool->tracker, stream, fence, &outcome);
-    if (outcome == RECORD_CAPTURED)
-        status = FAIL(PINPOOL_ERR_UNSUPPORTED,
-                      "%s: the stream is capturing, so its work has no single end", call);
+        status = pp_tracker_record_fence(&pool->tracker, stream, fence);
     if (status != PINPOOL_OK) /* so that a caller who ignores the status is not told "reached" */
         *fence = (pinpool_fence){UINT64_MAX, UINT64_MAX};
     return status;
@@ -38,10 +34,12 @@ pinpool_status pinpool_fence_query(pinpool_pool *pool, pinpool_fence fence)
     if (fence.position > pool->tracker.last_fence)
         return FAIL(PINPOOL_ERR_INVALID, "%s: this pool recorded no such fence", __func__);
     switch (pp_tracker_query_fence(&pool->tracker, fence)) {
-    case GPU_EVENT_COMPLETE:
+    case FENCE_REACHED:
         return PINPOOL_OK;
-    case GPU_EVENT_IN_FLIGHT:
+    case FENCE_AHEAD:
         return FAIL(PINPOOL_ERR_TIMEOUT, "the stream has not reached the fence yet");
+    case FENCE_IN_GRAPH:
+        return FAIL(PINPOOL_ERR_BUSY, "the fence was recorded under capture, and its graph lives");
     default:
         return FAIL(PINPOOL_ERR_CUDA, "a query failed, so the fence's state cannot be learnt");
     }

@@ -35,7 +35,7 @@ pinpool_status pinpool_lookup(const void *ptr, pinpool_block *block, size_t bloc
     pinpool_block found = {seen.base, seen.size, block_device_base(seen.block), seen.block->pool};
     if (!block_still_live(seen.state, seen.block->state))
         return pp_error_unknown_pointer(__func__, ptr);
-    status = pool_check(found.pool, __func__);
+    status = pool_check_owner(found.pool, __func__);
     if (status == PINPOOL_OK)
         copy_struct(block, block_size, &found, sizeof found);
     return status;
@@ -47,12 +47,13 @@ static pinpool_stats read_stats(pinpool_pool *pool)
     uint64_t counts[COUNTERS];
     size_t cache_bytes = pp_caches_sum(&pool->caches, counts);
     struct heap_usage arenas = pp_arenas_usage(&pool->arenas);
+    struct heap_usage debug = pp_debug_inspect(&pool->debug);
     struct tracker_usage tracker = pp_tracker_usage(&pool->tracker);
     pinpool_stats stats = {
         .live_bytes = counts[COUNT_LIVE_BYTES],
         .pending_bytes = counts[COUNT_PENDING_BYTES],
         .held_bytes = counts[COUNT_HELD_BYTES],
-        .cached_bytes = arenas.free_bytes,
+        .cached_bytes = arenas.free_bytes + debug.free_bytes,
         .largest_free_bytes = arenas.largest_free,
         .pinned_bytes = supply->pinned_bytes,
         .peak_pinned_bytes = supply->peak_bytes,
@@ -61,13 +62,14 @@ static pinpool_stats read_stats(pinpool_pool *pool)
         .unpin_calls = supply->unpin_calls,
         .max_pinned_bytes = supply->budget,
         .reserved_bytes = supply->reserved_bytes,
-        .metadata_bytes =
-            sizeof *pool + cache_bytes + arenas.metadata_bytes + tracker.metadata_bytes,
+        .metadata_bytes = sizeof *pool + cache_bytes + arenas.metadata_bytes +
+                          tracker.metadata_bytes + debug.metadata_bytes,
         .live_blocks = counts[COUNT_ALLOCS] - min_size(counts[COUNT_FREES], counts[COUNT_ALLOCS]),
         .total_blocks = counts[COUNT_ALLOCS],
         .streams = tracker.streams,
         .events = tracker.events,
         .event_queries = tracker.queries,
+        .writes_after_free = pool->debug.writes_after_free,
     };
     stats.waiters = pp_waiters_usage(&pool->waiters, &stats.total_waits);
     return stats;

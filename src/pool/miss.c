@@ -4,8 +4,11 @@
  */
 #include "pool/pool.h"
 
+#include "base/cancel.h"
 #include "base/clock.h"
 #include "pool/claim.h"
+
+#include <stdlib.h>
 
 enum { REFILL_BLOCKS = 8 };
 
@@ -19,8 +22,9 @@ struct request {
     int64_t timeout_ms;
     int64_t deadline;
     uint64_t cancellations;
-    bool uses_in_flight; /* at its last poll */
-    void *ptr;           /* the result */
+    bool uses_in_flight;     /* at its last poll */
+    struct dossier *dossier; /* in the debug mode */
+    void *ptr;               /* the result */
 };
 
 static bool is_settled(const struct request *request, pinpool_status status)
@@ -44,6 +48,8 @@ static void accept(struct request *request, struct block *blocks)
     if (!blocks)
         return;
     struct block *rest = blocks->next;
+    if (UNLIKELY(request->dossier))
+        pp_debug_adopt(&request->pool->debug, request->dossier, blocks, request->shape.size);
     request->ptr = pool_hand_out(request->pool, request->cache, blocks, request->shape.size);
     while (rest) {
         struct block *block = rest;
@@ -136,7 +142,11 @@ static pinpool_status take_or_grow(struct request *request, bool overtaking)
         pinpool_status status = take_anywhere(request);
         if (!is_settled(request, status))
             status = grow_once(request, &growth);
-        if (is_settled(request, status) || (!growth.pinned && list_is_empty(&growth.surplus)))
+        bool stuck = !request->ptr && !growth.pinned && list_is_empty(&growth.surplus);
+        if (stuck && status != PINPOOL_ERR_CUDA && request->dossier &&
+            pp_debug_release_half(&request->pool->debug))
+            continue;
+        if (stuck || is_settled(request, status))
             return status;
         status = pp_supply_unpin(&request->pool->supply, &growth.surplus);
         if (status != PINPOOL_OK)
@@ -236,17 +246,36 @@ static pinpool_status wait_for_room(struct request *request)
     return status;
 }
 
-/* A thread cancelled in here would leave a lock held, or its stack in the waiters' line. */
 static pinpool_status search(struct request *request)
 {
-    int cancel_state;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    DEFER_CANCELLATION();
     request->deadline = pp_clock_deadline(request->timeout_ms);
     request->cancellations = request->pool->waiters.cancellations;
     pinpool_status status = request->pool->waiters.count == 0 ? attempt(request) : PINPOOL_OK;
-    if (!is_settled(request, status))
-        status = wait_for_room(request);
-    pthread_setcancelstate(cancel_state, NULL);
+    return is_settled(request, status) ? status : wait_for_room(request);
+}
+
+static pinpool_status serve(struct request *request)
+{
+    /*
+     * Best fit needs to know what is free. Without this, a repeated step starts in the gaps
+     * between its last blocks, lands differently each time, and now and then needs another chunk.
+     */
+    if (request->shape.size_class == LARGE_CLASS)
+        pp_tracker_refresh(&request->pool->tracker);
+    pinpool_status status = request->pool->waiters.count == 0 ? take_nearby(request) : PINPOOL_OK;
+    return is_settled(request, status) ? status : search(request);
+}
+
+/* A search always polls, so blocks are poisoned soon after their uses have completed. */
+static NOINLINE pinpool_status search_in_debug_mode(struct request *request)
+{
+    request->dossier = pp_debug_open_dossier(&request->pool->debug);
+    if (!request->dossier)
+        return FAIL_NO_METADATA();
+    pinpool_status status = search(request);
+    if (!request->ptr)
+        free(request->dossier);
     return status;
 }
 
@@ -264,16 +293,7 @@ pinpool_status pp_pool_miss(pinpool_pool *pool, size_t size, size_t alignment, i
         .timeout_ms = timeout_ms,
         .uses_in_flight = true,
     };
-    /*
-     * Best fit needs to know what is free. Without this, a repeated step starts in the gaps
-     * between its last blocks, lands differently each time, and now and then needs another chunk.
-     */
-    if (request.shape.size_class == LARGE_CLASS)
-        pp_tracker_refresh(&pool->tracker);
-    if (pool->waiters.count == 0)
-        status = take_nearby(&request);
-    if (!is_settled(&request, status))
-        status = search(&request);
+    status = UNLIKELY(pool->settings.debug) ? search_in_debug_mode(&request) : serve(&request);
     *ptr = request.ptr;
     return status;
 }

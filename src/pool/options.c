@@ -59,6 +59,16 @@ static bool read_shrink_before_growth(const struct reading *reading, struct text
     return pp_parse_switch(value, &reading->settings->shrink_before_growth);
 }
 
+static bool read_debug(const struct reading *reading, struct text value)
+{
+    return pp_parse_switch(value, &reading->settings->debug);
+}
+
+static bool read_quarantine(const struct reading *reading, struct text value)
+{
+    return pp_parse_size(value, reading->host->memory, &reading->settings->quarantine);
+}
+
 #define KEY(name, accepts)                                                                         \
     {                                                                                              \
 #name, accepts, read_##name, offsetof(struct settings, name),                              \
@@ -78,6 +88,8 @@ static const struct key {
     KEY(device, "a GPU's number, counted from 0"),
     KEY(arenas, "a number from 1 to 256"),
     KEY(shrink_before_growth, "on or off"),
+    KEY(debug, "on or off"),
+    KEY(quarantine, "a size, " SIZE_FORMS),
 };
 
 static int quoted_length(struct text text)
@@ -122,6 +134,7 @@ struct settings pp_settings_default(const struct host_facts *host)
         .device = GPU_ANY_DEVICE,
         .arenas = (unsigned)min_size(host->cpus, MAX_DEFAULT_ARENAS),
         .shrink_before_growth = true,
+        .quarantine = 256 * MIB,
     };
 }
 

@@ -14,6 +14,8 @@ struct settings {
     int device;
     unsigned arenas;
     bool shrink_before_growth;
+    bool debug;
+    size_t quarantine;
 };
 
 struct settings pp_settings_default(const struct host_facts *host);

@@ -8,10 +8,8 @@
 
 unsigned pp_process;
 
-static void end_tracked_use(void *pool, void *block, bool completed)
-{
-    pp_pool_end_use(pool, block, completed ? 0 : BLOCK_HELD_BY_FAILURE);
-}
+/* CUDA lets go of a destroyed executable's tokens on another thread, some 0.1 ms later. */
+#define GRAPH_GRACE_MS 200
 
 pinpool_status pp_pool_create(const struct settings *settings, pinpool_pool **result)
 {
@@ -30,9 +28,11 @@ pinpool_status pp_pool_create(const struct settings *settings, pinpool_pool **re
     status = pp_supply_reserve(&pool->supply, settings->reserve);
     if (status != PINPOOL_OK)
         goto destroy_supply;
-    pp_caches_init(&pool->caches, &pool->arenas);
+    pp_caches_init(&pool->caches, &pool->arenas, !settings->debug);
+    pp_debug_init(&pool->debug, &pool->arenas, settings->quarantine, &pool->supply.source.lost);
     pp_waiters_init(&pool->waiters);
-    pp_tracker_init(&pool->tracker, (struct retirer){end_tracked_use, pool});
+    pp_tracker_init(&pool->tracker, (struct retirer){pp_pool_end_use, pool},
+                    (struct hold_watcher){pp_pool_begin_graph_use, pp_pool_end_graph_use, pool});
     *result = pool;
     return PINPOOL_OK;
 
@@ -45,7 +45,33 @@ free_pool:
     return status;
 }
 
+static bool graphs_let_go(pinpool_pool *pool)
+{
+    int64_t deadline = pp_clock_deadline(GRAPH_GRACE_MS);
+    for (struct backoff backoff = {0}; pp_graph_holds_owned(&pool->tracker.graphs) > 0;) {
+        if (pp_clock_now() >= deadline)
+            return false;
+        pp_backoff_pause(&backoff, deadline);
+    }
+    return true;
+}
+
 /* A free counts itself last, so with no live block left no free is still touching the pool. */
+static pinpool_status check_blocks_are_back(pinpool_pool *pool)
+{
+    uint64_t counts[COUNTERS];
+    pp_caches_sum(&pool->caches, counts);
+    if (counts[COUNT_ALLOCS] != counts[COUNT_FREES])
+        return FAIL(PINPOOL_ERR_BUSY, "the pool still has %llu live blocks (%s); free them first",
+                    (unsigned long long)(counts[COUNT_ALLOCS] - counts[COUNT_FREES]),
+                    BYTES(counts[COUNT_LIVE_BYTES]));
+    if (!graphs_let_go(pool))
+        return FAIL(PINPOOL_ERR_BUSY,
+                    "a graph holds blocks of the pool; destroy the graph and its executables, and "
+                    "let their launches finish");
+    return PINPOOL_OK;
+}
+
 pinpool_status pp_pool_check_destroyable(pinpool_pool *pool)
 {
     uint64_t total_waits;
@@ -54,16 +80,13 @@ pinpool_status pp_pool_check_destroyable(pinpool_pool *pool)
         return FAIL(PINPOOL_ERR_BUSY,
                     "%zu allocations are waiting on the pool; call pinpool_cancel_waits first",
                     waiting);
-    uint64_t counts[COUNTERS];
-    pp_caches_sum(&pool->caches, counts);
-    if (counts[COUNT_ALLOCS] != counts[COUNT_FREES])
-        return FAIL(PINPOOL_ERR_BUSY, "the pool still has %llu live blocks (%s); free them first",
-                    (unsigned long long)(counts[COUNT_ALLOCS] - counts[COUNT_FREES]),
-                    BYTES(counts[COUNT_LIVE_BYTES]));
-    if (pool->any_held_by_graph)
-        return FAIL(PINPOOL_ERR_BUSY, "the pool has blocks that were recorded under stream "
-                                      "capture, and a graph may still use them");
-    return PINPOOL_OK;
+    /* After a reset a block's address may be another pool's, and a graph may never let go. */
+    if (pp_source_is_lost(&pool->supply.source))
+        return PINPOOL_OK;
+    pinpool_status status = check_blocks_are_back(pool);
+    if (status != PINPOOL_OK)
+        pp_debug_list_blocks(&pool->debug);
+    return status;
 }
 
 pinpool_status pp_pool_destroy(pinpool_pool *pool)
@@ -74,6 +97,7 @@ pinpool_status pp_pool_destroy(pinpool_pool *pool)
     if (pool->any_held_by_failure && pp_gpu_load() == PINPOOL_OK)
         pp_gpu_quiesce();
     pp_tracker_destroy(&pool->tracker);
+    pp_debug_destroy(&pool->debug);
     pp_waiters_destroy(&pool->waiters);
     pp_caches_destroy(&pool->caches);
     pinpool_status status = pp_supply_destroy(&pool->supply);

@@ -4,6 +4,7 @@
 
 #include "arena/thread_cache.h"
 #include "base/error.h"
+#include "pool/debug.h"
 #include "pool/supply.h"
 #include "pool/waiters.h"
 #include "stream/tracker.h"
@@ -11,12 +12,12 @@
 struct pinpool_pool {
     unsigned process; /* pp_process when the pool was made */
     atomic_bool any_held_by_failure;
-    atomic_bool any_held_by_graph;
     struct cache_set caches;
     struct waiters waiters;
     struct arena_set arenas;
     struct tracker tracker;
     struct supply supply;
+    struct debug debug; /* empty unless the settings turn it on */
     struct settings settings;
 };
 
@@ -28,7 +29,7 @@ static inline bool pool_is_inherited(const pinpool_pool *pool)
     return pool->process != pp_process;
 }
 
-static inline pinpool_status pool_check(const pinpool_pool *pool, const char *call)
+static inline pinpool_status pool_check_owner(const pinpool_pool *pool, const char *call)
 {
     if (UNLIKELY(!pool))
         return FAIL(PINPOOL_ERR_INVALID, "%s: the pool is NULL", call);
@@ -36,6 +37,16 @@ static inline pinpool_status pool_check(const pinpool_pool *pool, const char *ca
         return FAIL(PINPOOL_ERR_FORKED,
                     "%s: this pool was made before a fork, and only the parent can use it", call);
     return PINPOOL_OK;
+}
+
+/* Also checks that the pool still has its memory, which may take a CUDA call. */
+static inline pinpool_status pool_check(pinpool_pool *pool, const char *call)
+{
+    pinpool_status status = pool_check_owner(pool, call);
+    if (UNLIKELY(status == PINPOOL_OK && !source_is_trusted(&pool->supply.source) &&
+                 pp_source_is_lost(&pool->supply.source)))
+        return PINPOOL_ERR_CUDA;
+    return status;
 }
 
 pinpool_status pp_pool_create(const struct settings *settings, pinpool_pool **result);
@@ -46,8 +57,11 @@ pinpool_status pp_pool_destroy(pinpool_pool *pool);
 /* Brings every free block back to the heap, where it can coalesce. */
 void pp_pool_gather(pinpool_pool *pool);
 
-/* Ends one use of a block, and recycles the block if that was all that kept it. hold may be 0. */
-void pp_pool_end_use(pinpool_pool *pool, struct block *block, uint64_t hold);
+/* Ends one use of a block, and recycles the block if that was all that kept it. */
+void pp_pool_end_use(void *pool, void *block, bool completed);
+/* A use of the block has become a graph's, and such a use has ended. */
+void pp_pool_begin_graph_use(void *pool, void *block);
+void pp_pool_end_graph_use(void *pool, void *block);
 
 /* Finds room for a request that the thread's cache could not serve, and makes the block live. */
 pinpool_status pp_pool_miss(pinpool_pool *pool, size_t size, size_t alignment, int64_t timeout_ms,

@@ -2,6 +2,7 @@
 #include "pool/pool.h"
 
 #include "arena/address_map.h"
+#include "base/cancel.h"
 
 #include <stdlib.h>
 
@@ -12,28 +13,32 @@
 static struct lock default_lock = LOCK_INITIALIZER(RANK_LIFECYCLE);
 static _Atomic(pinpool_pool *) default_pool;
 static _Atomic size_t pool_count;
+static bool any_pool_inherited;
 
 /* The child never touches an inherited pool's locks, so none has to be taken before the fork. */
 static void enter_child(void)
 {
     pp_process++;
+    any_pool_inherited = pool_count > 0;
     pp_lock_init(&default_lock, RANK_LIFECYCLE);
-    pp_caches_forget_all();
+    pp_caches_enter_child();
+    pp_map_enter_child();
+    pp_graph_holds_enter_child();
+    pp_gpu_enter_child();
 }
 
-static void set_up_process(void)
+/* At load, because a fork that is under way ignores a handler that is added meanwhile. */
+__attribute__((constructor)) static void watch_for_forks(void)
 {
-    pp_error_setup();
     (void)pthread_atfork(NULL, NULL, enter_child);
 }
 
 static pinpool_status begin_call(const char *call, pinpool_pool **pool)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (!pool)
         return FAIL(PINPOOL_ERR_INVALID, "%s: the place for the pool is NULL", call);
     *pool = NULL;
-    pthread_once(&once, set_up_process);
+    pp_error_setup();
     return PINPOOL_OK;
 }
 
@@ -61,11 +66,12 @@ static pinpool_status create(const char *options, const char *environment, pinpo
 
 pinpool_status pinpool_create(const char *options, pinpool_pool **pool)
 {
+    DEFER_CANCELLATION();
     pinpool_status status = begin_call(__func__, pool);
     return status == PINPOOL_OK ? create(options, NULL, pool) : status;
 }
 
-static pinpool_status check_same_settings(const pinpool_pool *pool, const char *options)
+static pinpool_status check_same_settings(pinpool_pool *pool, const char *options)
 {
     pinpool_status status = pool_check(pool, "pinpool_default");
     if (status != PINPOOL_OK || !options)
@@ -85,6 +91,7 @@ static pinpool_status check_same_settings(const pinpool_pool *pool, const char *
 
 pinpool_status pinpool_default(const char *options, pinpool_pool **pool)
 {
+    DEFER_CANCELLATION();
     pinpool_status status = begin_call(__func__, pool);
     if (status != PINPOOL_OK)
         return status;
@@ -109,7 +116,8 @@ pinpool_status pinpool_destroy(pinpool_pool *pool)
 {
     if (!pool)
         return PINPOOL_OK;
-    pinpool_status status = pool_check(pool, __func__);
+    DEFER_CANCELLATION();
+    pinpool_status status = pool_check_owner(pool, __func__);
     if (status == PINPOOL_OK)
         status = pp_pool_check_destroyable(pool);
     if (status != PINPOOL_OK)
@@ -123,6 +131,9 @@ pinpool_status pinpool_destroy(pinpool_pool *pool)
 
 pinpool_status pinpool_shutdown(void)
 {
+    if (any_pool_inherited)
+        return FAIL(PINPOOL_ERR_FORKED, "pinpool_shutdown: this process has pools that were made "
+                                        "before a fork, and only the parent can destroy them");
     pinpool_pool *pool = default_pool;
     size_t others = pool_count - (pool != NULL);
     if (others > 0)

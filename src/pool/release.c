@@ -17,29 +17,58 @@ static ALWAYS_INLINE bool may_cache(const pinpool_pool *pool)
 
 static void recycle(pinpool_pool *pool, struct thread_cache *cache, struct block *block)
 {
-    if (!cache || !may_cache(pool))
+    if (UNLIKELY(pool->settings.debug))
+        pp_debug_quarantine(&pool->debug, block);
+    else if (!cache || !may_cache(pool))
         pp_arenas_give(&pool->arenas, block);
     else if (!cache_push(cache, block))
         pp_cache_overflow(&pool->caches, cache, block);
     notify_waiters(pool);
 }
 
-void pp_pool_end_use(pinpool_pool *pool, struct block *block, uint64_t hold)
+/* Where the bytes of a freed block count, while anything still keeps it. */
+static enum counter counter_for(uint64_t state)
 {
-    if (UNLIKELY(hold))
-        *(hold == BLOCK_HELD_BY_GRAPH ? &pool->any_held_by_graph : &pool->any_held_by_failure) =
-            true;
+    return state & BLOCK_HELD ? COUNT_HELD_BYTES : COUNT_PENDING_BYTES;
+}
+
+static ALWAYS_INLINE void change_state(pinpool_pool *pool, struct block *block,
+                                       struct state_change change)
+{
     size_t size = block_size(block);
-    uint64_t before = block_end_use(block, hold);
-    bool was_pending = !(before & (BLOCK_LIVE | BLOCK_HELD));
-    if (!was_pending || (!hold && (before & BLOCK_USES) > 1))
+    uint64_t before = block_change(block, change);
+    uint64_t after = state_after(before, change);
+    bool kept = after & (BLOCK_USES | BLOCK_HELD);
+    if ((before & BLOCK_LIVE) || (kept && counter_for(before) == counter_for(after)))
         return;
     struct thread_cache *cache = caches_mine(&pool->caches);
-    caches_count(&pool->caches, cache, COUNT_PENDING_BYTES, -size);
-    if (hold)
-        caches_count(&pool->caches, cache, COUNT_HELD_BYTES, size);
+    caches_count(&pool->caches, cache, counter_for(before), -size);
+    if (kept)
+        caches_count(&pool->caches, cache, counter_for(after), size);
     else
         recycle(pool, cache, block);
+}
+
+void pp_pool_end_use(void *pool, void *block, bool completed)
+{
+    if (UNLIKELY(!completed))
+        ((pinpool_pool *)pool)->any_held_by_failure = true;
+    change_state(
+        pool, block,
+        (struct state_change){.uses_ended = 1, .set = completed ? 0 : BLOCK_HELD_BY_FAILURE});
+}
+
+void pp_pool_begin_graph_use(void *pool, void *block)
+{
+    ((struct block *)block)->graph_uses++;
+    change_state(pool, block, (struct state_change){.set = BLOCK_HELD_BY_GRAPH});
+}
+
+void pp_pool_end_graph_use(void *pool, void *block)
+{
+    bool last = --((struct block *)block)->graph_uses == 0;
+    change_state(pool, block,
+                 (struct state_change){.uses_ended = 1, .clear = last ? BLOCK_HELD_BY_GRAPH : 0});
 }
 
 static ALWAYS_INLINE pinpool_status count_free(pinpool_pool *pool, struct thread_cache *cache,
@@ -57,8 +86,7 @@ static NOINLINE pinpool_status finish_free(pinpool_pool *pool, struct block *blo
 {
     struct thread_cache *cache = caches_mine(&pool->caches);
     if (state & (BLOCK_USES | BLOCK_HELD)) {
-        caches_count(&pool->caches, cache,
-                     state & BLOCK_HELD ? COUNT_HELD_BYTES : COUNT_PENDING_BYTES, size);
+        caches_count(&pool->caches, cache, counter_for(state), size);
         notify_waiters(pool);
     } else {
         recycle(pool, cache, block);
@@ -104,18 +132,17 @@ static ALWAYS_INLINE pinpool_status record_use(struct sighting seen, gpu_stream 
                                                const char *call)
 {
     pinpool_pool *pool = seen.block->pool;
-    pinpool_status status = pool_check(pool, call);
+    pinpool_status status = pool_check_owner(pool, call);
     if (UNLIKELY(status != PINPOOL_OK))
         return status;
     if (UNLIKELY(!block_change_if_live(seen.block, &seen.state, 1)))
         return pp_error_unknown_pointer(call, seen.base);
-    enum record_outcome outcome;
-    status = pp_tracker_record(&pool->tracker, seen.block, stream, &outcome);
-    if (outcome == RECORD_NEEDLESS)
-        pp_pool_end_use(pool, seen.block, 0);
-    else if (outcome != RECORD_ADDED)
-        pp_pool_end_use(pool, seen.block,
-                        outcome == RECORD_CAPTURED ? BLOCK_HELD_BY_GRAPH : BLOCK_HELD_BY_FAILURE);
+    enum record_outcome outcome = RECORD_FAILED;
+    status = pool_check(pool, call);
+    if (LIKELY(status == PINPOOL_OK))
+        status = pp_tracker_record(&pool->tracker, seen.block, stream, &outcome);
+    if (outcome != RECORD_ADDED)
+        pp_pool_end_use(pool, seen.block, outcome == RECORD_NEEDLESS);
     return status;
 }
 

@@ -1,6 +1,7 @@
 #include "pool/supply.h"
 
 #include "arena/address_map.h"
+#include "base/checkers.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "pool/chunk_policy.h"
@@ -76,8 +77,11 @@ static pinpool_status pin_at_most(struct supply *supply, size_t *size, size_t le
 static void attach_all(struct supply *supply, struct list *chunks, bool reserved)
 {
     for (struct list *node; (node = list_pop_front(chunks));) {
-        chunk_at(node)->chunk.reserved = reserved;
-        pp_heap_attach(supply->heap, &chunk_at(node)->chunk);
+        struct chunk *chunk = &chunk_at(node)->chunk;
+        chunk->reserved = reserved;
+        if (supply->debug)
+            pp_checkers_forbid(chunk->base, chunk->size);
+        pp_heap_attach(supply->heap, chunk);
     }
 }
 
@@ -90,7 +94,9 @@ static pinpool_status unpin_all(struct supply *supply, struct list *chunks)
     for (struct list *node; (node = list_pop_front(chunks));) {
         struct pinned_chunk *pinned = chunk_at(node);
         /* First: afterwards the addresses may be somebody else's. */
-        pp_map_clear(pinned->chunk.base, pinned->chunk.size);
+        pp_map_clear(pinned->chunk.base, pinned->chunk.size, supply->heap->pool);
+        if (supply->debug)
+            pp_checkers_allow(pinned->chunk.base, pinned->chunk.size);
         pinpool_status status = supply->source.ops->unpin(&supply->source, &pinned->mapping);
         if (status != PINPOOL_OK) {
             result = status;
@@ -120,6 +126,7 @@ pinpool_status pp_supply_init(struct supply *supply, const struct settings *sett
         .heap = heap,
         .budget = settings->max_pinned,
         .shrink_before_growth = settings->shrink_before_growth,
+        .debug = settings->debug,
     };
     pinpool_status status = pp_source_open(&supply->source, settings->source, settings->device);
     if (status == PINPOOL_OK)
@@ -133,6 +140,8 @@ pinpool_status pp_supply_destroy(struct supply *supply)
     list_init(&chunks);
     pp_heap_detach_all(supply->heap, &chunks);
     pinpool_status status = unpin_all(supply, &chunks);
+    if (status != PINPOOL_OK) /* this is the last chance */
+        status = unpin_all(supply, &chunks);
     for (struct list *node; (node = list_pop_front(&chunks));)
         free(chunk_at(node));
     pp_source_close(&supply->source);

@@ -18,6 +18,7 @@ struct supply {
     struct heap *heap;
     size_t budget;
     bool shrink_before_growth;
+    bool debug;
     _Atomic size_t pinned_bytes;
     _Atomic size_t peak_bytes;
     _Atomic size_t reserved_bytes;

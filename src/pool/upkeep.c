@@ -1,12 +1,16 @@
 /* The calls that steer a pool. */
 #include "pool/pool.h"
 
+#include "base/cancel.h"
+
 pinpool_status pinpool_reserve(pinpool_pool *pool, size_t bytes)
 {
     pinpool_status status = pool_check(pool, __func__);
     if (status != PINPOOL_OK)
         return status;
+    DEFER_CANCELLATION();
     pp_tracker_poll(&pool->tracker);
+    pp_debug_release_all(&pool->debug);
     pp_pool_gather(pool);
     status = pp_supply_reserve(&pool->supply, bytes);
     pp_waiters_notify(&pool->waiters);
@@ -18,7 +22,9 @@ pinpool_status pinpool_trim(pinpool_pool *pool, size_t keep_bytes)
     pinpool_status status = pool_check(pool, __func__);
     if (status != PINPOOL_OK)
         return status;
+    DEFER_CANCELLATION();
     pp_tracker_trim(&pool->tracker);
+    pp_debug_release_all(&pool->debug);
     pp_pool_gather(pool);
     status = pp_supply_trim(&pool->supply, keep_bytes);
     pp_waiters_notify(&pool->waiters);
@@ -27,7 +33,7 @@ pinpool_status pinpool_trim(pinpool_pool *pool, size_t keep_bytes)
 
 pinpool_status pinpool_cancel_waits(pinpool_pool *pool)
 {
-    pinpool_status status = pool_check(pool, __func__);
+    pinpool_status status = pool_check_owner(pool, __func__);
     if (status == PINPOOL_OK)
         pp_waiters_cancel(&pool->waiters);
     return status;

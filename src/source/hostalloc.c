@@ -5,7 +5,8 @@
 
 static pinpool_status hostalloc_unpin(struct source *source, const struct mapping *mapping)
 {
-    return pp_gpu_unpin(&source->device, mapping->raw);
+    /* After a reset the address may be another allocation's. */
+    return pp_source_is_lost(source) ? PINPOOL_OK : pp_gpu_unpin(&source->device, mapping->raw);
 }
 
 /*
@@ -16,9 +17,7 @@ static pinpool_status hostalloc_unpin(struct source *source, const struct mappin
 static pinpool_status hostalloc_pin(struct source *source, size_t size, size_t alignment,
                                     struct mapping *mapping)
 {
-    pinpool_status status = pp_gpu_load();
-    if (status == PINPOOL_OK && !source->device.context)
-        status = pp_gpu_open_device(source->wanted_device, &source->device);
+    pinpool_status status = pp_source_use_device(source);
     bool padded = source->seen_misaligned || size + alignment < GRANULE_BYTES;
     mapping->raw_size = padded ? size + alignment : max_size(size, GRANULE_BYTES);
     void *device_pointer;
@@ -36,6 +35,7 @@ static pinpool_status hostalloc_pin(struct source *source, size_t size, size_t a
 
 const struct source_ops pp_hostalloc_ops = {
     .unpin_waits_for_gpu = true,
+    .ends_with_context = true,
     .pin = hostalloc_pin,
     .unpin = hostalloc_unpin,
 };

@@ -2,6 +2,8 @@
 #ifndef PINPOOL_SOURCE_SOURCE_H
 #define PINPOOL_SOURCE_SOURCE_H
 
+#include "base/tick.h"
+#include "base/util.h"
 #include "gpu/gpu.h"
 
 enum source_kind { SOURCE_HOSTALLOC, SOURCE_REGISTER, SOURCE_VMM, SOURCE_AUTO, SOURCE_PAGEABLE };
@@ -19,6 +21,7 @@ struct source;
 
 struct source_ops {
     bool unpin_waits_for_gpu;
+    bool ends_with_context;
     /*
      * The caller runs one pin at a time. NO_MEMORY means that a smaller size might succeed. Once in
      * a source's life, the mapping may lack the alignment or be short by a page.
@@ -32,8 +35,23 @@ struct source {
     const struct source_ops *ops;
     int wanted_device;
     struct gpu_device device; /* opened by the first pin */
+    atomic_bool has_device;
+    atomic_bool lost;             /* its context has ended, and the memory with it */
+    _Atomic int64_t trusted_tick; /* in which the context was last seen alive */
     bool seen_misaligned;
 };
+
+#define ALWAYS_TRUSTED ((int64_t)-1)
+
+/*
+ * Nothing announces a cudaDeviceReset, and asking the driver would make a hit half as dear again.
+ * But a reset takes many ticks of the clock, so an answer holds for the rest of its tick.
+ */
+static inline bool source_is_trusted(const struct source *source)
+{
+    int64_t trusted = LOAD_RELAXED(&source->trusted_tick);
+    return trusted == ALWAYS_TRUSTED || trusted == current_tick();
+}
 
 extern const struct source_ops pp_hostalloc_ops;
 extern const struct source_ops pp_pageable_ops;
@@ -43,5 +61,9 @@ const char *pp_source_name(enum source_kind kind);
 /* Touches CUDA only to check a device that is named. */
 pinpool_status pp_source_open(struct source *source, enum source_kind kind, int device);
 void pp_source_close(struct source *source);
+/* For a source's pin: opens the device if that is still to do, and checks its context. */
+pinpool_status pp_source_use_device(struct source *source);
+/* Asks the driver. If so, sets the message. */
+bool pp_source_is_lost(struct source *source);
 
 #endif

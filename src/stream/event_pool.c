@@ -21,19 +21,30 @@ void pp_event_pools_destroy(struct event_pools *pools)
     pp_lock_destroy(&pools->lock);
 }
 
-void pp_event_pools_trim(struct event_pools *pools)
+static void trim_pool(struct event_pools *pools, struct event_pool *pool)
 {
     struct list spare;
     list_init(&spare);
     lock_acquire(&pools->lock);
-    for (struct event_pool *pool = pools->first; pool; pool = pool->next)
-        list_move_all(&spare, &pool->spare);
+    list_move_all(&spare, &pool->spare);
     lock_release(&pools->lock);
+    bool gone = list_is_empty(&spare) || event_pool_has_ended(pool);
     for (struct list *node; (node = list_pop_front(&spare));) {
-        pp_gpu_destroy_event(use_at(node)->event);
+        if (!gone)
+            pp_gpu_destroy_event(use_at(node)->event);
         free(use_at(node));
         pools->events--;
     }
+}
+
+/* Pools are only added at the front, so the links from the first onward hold still. */
+void pp_event_pools_trim(struct event_pools *pools)
+{
+    lock_acquire(&pools->lock);
+    struct event_pool *first = pools->first;
+    lock_release(&pools->lock);
+    for (struct event_pool *pool = first; pool; pool = pool->next)
+        trim_pool(pools, pool);
 }
 
 /* Needs the lock. NULL if memory ran out. */

@@ -34,6 +34,12 @@ static inline struct use *use_at(struct list *node)
     return CONTAINER_OF(node, struct use, link);
 }
 
+/* If so, its events are gone and must not be named to the driver. */
+static inline bool event_pool_has_ended(const struct event_pool *pool)
+{
+    return pp_gpu_context_has_ended(pool->context, pool->context_id);
+}
+
 void pp_event_pools_init(struct event_pools *pools);
 /* Every use has been put back. */
 void pp_event_pools_destroy(struct event_pools *pools);

@@ -154,7 +154,9 @@ static enum gpu_event_state probe(struct timeline *timeline, size_t position,
     struct use *use = use_at_position(timeline, position);
     timeline->queried = use;
     spin_release(&timeline->uses_lock);
-    enum gpu_event_state state = pp_gpu_query_event(queries, use->event);
+    enum gpu_event_state state = event_pool_has_ended(timeline->events)
+                                     ? GPU_EVENT_COMPLETE
+                                     : pp_gpu_query_event(queries, use->event);
     spin_acquire(&timeline->uses_lock);
     timeline->queried = NULL;
     if (state == GPU_EVENT_COMPLETE) {

@@ -1,5 +1,6 @@
 #include "stream/tracker.h"
 
+#include "base/cancel.h"
 #include "base/error.h"
 
 #include <string.h>
@@ -11,12 +12,16 @@
 enum { NEW_STREAMS_PER_SWEEP = 256, IDLE_SWEEPS_KEPT = 4 };
 enum { MIN_RECORDS_UNTIL_STALE = 16 };
 
+/* A fence in a graph has a timeline of its own: its position, with a bit that no stream's id has.
+ */
+#define GRAPH_TIMELINE ((uint64_t)1 << 63)
+
 static struct timeline *timeline_at(struct list *node)
 {
     return CONTAINER_OF(node, struct timeline, link);
 }
 
-void pp_tracker_init(struct tracker *tracker, struct retirer retirer)
+void pp_tracker_init(struct tracker *tracker, struct retirer retirer, struct hold_watcher watcher)
 {
     memset(tracker, 0, sizeof *tracker);
     tracker->retirer = retirer;
@@ -28,10 +33,12 @@ void pp_tracker_init(struct tracker *tracker, struct retirer retirer)
     list_init(&tracker->active);
     list_init(&tracker->unused);
     pp_event_pools_init(&tracker->events);
+    pp_graph_holds_init(&tracker->graphs, watcher);
 }
 
 void pp_tracker_destroy(struct tracker *tracker)
 {
+    pp_graph_holds_destroy(&tracker->graphs);
     pp_tracker_trim(tracker);
     list_move_all(&tracker->unused, &tracker->active); /* those with a lost fence */
     for (struct list *node; (node = list_pop_front(&tracker->unused));)
@@ -197,15 +204,29 @@ static pinpool_status record_on_timeline(struct tracker *tracker, void *owner, p
     return PINPOOL_OK;
 }
 
+static pinpool_status record_in_graph(struct tracker *tracker, void *owner, pinpool_fence *fence,
+                                      gpu_stream stream, enum record_outcome *outcome)
+{
+    uint64_t position = fence ? ++tracker->last_fence : 0;
+    pinpool_status status = pp_graph_holds_add(&tracker->graphs, stream, owner, position);
+    if (status != PINPOOL_OK)
+        return status;
+    if (fence)
+        *fence = (pinpool_fence){GRAPH_TIMELINE | position, position};
+    *outcome = RECORD_ADDED;
+    return PINPOOL_OK;
+}
+
 /* Takes either an owner or a place for a fence. */
 static pinpool_status record(struct tracker *tracker, void *owner, pinpool_fence *fence,
                              gpu_stream stream, enum record_outcome *outcome)
 {
+    DEFER_CANCELLATION();
     struct gpu_device loan;
     pinpool_status status = pp_gpu_load();
     if (LIKELY(status == PINPOOL_OK))
         status = pp_gpu_lend_context(stream, &loan);
-    if (UNLIKELY(status == PINPOOL_ERR_NO_DEVICE)) {
+    if (UNLIKELY(status == PINPOOL_ERR_NO_DEVICE || status == PINPOOL_ERR_FORKED)) {
         *outcome = RECORD_NEEDLESS;
         return PINPOOL_OK;
     }
@@ -215,7 +236,7 @@ static pinpool_status record(struct tracker *tracker, void *owner, pinpool_fence
     struct gpu_stream_state state;
     status = pp_gpu_inspect_stream(stream, &state);
     if (status == PINPOOL_OK && state.capturing)
-        *outcome = RECORD_CAPTURED;
+        status = record_in_graph(tracker, owner, fence, stream, outcome);
     else if (status == PINPOOL_OK)
         status = record_on_timeline(tracker, owner, fence, stream, state.id, outcome);
     pp_gpu_end_loan(&loan);
@@ -229,47 +250,52 @@ pinpool_status pp_tracker_record(struct tracker *tracker, void *owner, gpu_strea
 }
 
 pinpool_status pp_tracker_record_fence(struct tracker *tracker, gpu_stream stream,
-                                       pinpool_fence *fence, enum record_outcome *outcome)
+                                       pinpool_fence *fence)
 {
+    enum record_outcome outcome;
     *fence = (pinpool_fence){0};
-    return record(tracker, NULL, fence, stream, outcome);
+    return record(tracker, NULL, fence, stream, &outcome);
 }
 
 /* Makes no CUDA call. *timeline is set unless the fence is reached. */
-static enum gpu_event_state known_state(struct tracker *tracker, pinpool_fence fence,
-                                        struct timeline **timeline)
+static enum fence_state known_state(struct tracker *tracker, pinpool_fence fence,
+                                    struct timeline **timeline)
 {
-    enum gpu_event_state state = GPU_EVENT_COMPLETE;
+    enum fence_state state = FENCE_REACHED;
     lock_acquire(&tracker->table_lock);
     struct hash_node *found = pp_hash_find(&tracker->by_stream, fence.timeline);
     *timeline = found ? CONTAINER_OF(found, struct timeline, by_stream) : NULL;
     /* A later fence that is still in flight may yet vouch for one whose own query failed. */
     if (*timeline && fence.position > (*timeline)->reached)
-        state = fence.position > (*timeline)->lost || timeline_length(*timeline) > 0
-                    ? GPU_EVENT_IN_FLIGHT
-                    : GPU_EVENT_UNKNOWN;
+        state = fence.position > (*timeline)->lost || timeline_length(*timeline) > 0 ? FENCE_AHEAD
+                                                                                     : FENCE_LOST;
     lock_release(&tracker->table_lock);
     return state;
 }
 
-enum gpu_event_state pp_tracker_query_fence(struct tracker *tracker, pinpool_fence fence)
+enum fence_state pp_tracker_query_fence(struct tracker *tracker, pinpool_fence fence)
 {
+    if (fence.timeline & GRAPH_TIMELINE)
+        return pp_graph_holds_has_fence(&tracker->graphs, fence.position) ? FENCE_IN_GRAPH
+                                                                          : FENCE_REACHED;
     struct timeline *timeline;
-    if (known_state(tracker, fence, &timeline) == GPU_EVENT_COMPLETE)
-        return GPU_EVENT_COMPLETE;
+    if (known_state(tracker, fence, &timeline) == FENCE_REACHED)
+        return FENCE_REACHED;
+    DEFER_CANCELLATION();
     /* With the poll lock, the timeline stays its stream's and no poll is half done. */
     lock_acquire(&tracker->poll_lock);
     struct gpu_queries queries = {0};
-    if (known_state(tracker, fence, &timeline) != GPU_EVENT_COMPLETE)
+    if (known_state(tracker, fence, &timeline) != FENCE_REACHED)
         pp_timeline_poll(timeline, &tracker->retirer, &queries);
     end_queries(tracker, &queries);
-    enum gpu_event_state state = known_state(tracker, fence, &timeline);
+    enum fence_state state = known_state(tracker, fence, &timeline);
     lock_release(&tracker->poll_lock);
     return state;
 }
 
 bool pp_tracker_poll(struct tracker *tracker)
 {
+    DEFER_CANCELLATION();
     lock_acquire(&tracker->poll_lock);
     bool in_flight = sweep(tracker, IDLE_SWEEPS_KEPT) > 0;
     lock_release(&tracker->poll_lock);
@@ -280,6 +306,7 @@ void pp_tracker_refresh(struct tracker *tracker)
 {
     if (LOAD_RELAXED(&tracker->records_until_stale) > 0 || !lock_try_acquire(&tracker->poll_lock))
         return;
+    DEFER_CANCELLATION();
     sweep(tracker, IDLE_SWEEPS_KEPT);
     lock_release(&tracker->poll_lock);
 }

@@ -8,6 +8,7 @@
 #ifndef PINPOOL_STREAM_TRACKER_H
 #define PINPOOL_STREAM_TRACKER_H
 
+#include "stream/graph_holds.h"
 #include "stream/timeline.h"
 
 enum { TRACKER_HINTS = 1024 };
@@ -31,14 +32,16 @@ struct tracker {
     size_t sweep_at; /* so many active timelines make a record poll them all */
 
     struct event_pools events;
+    struct graph_holds graphs;
 };
 
 enum record_outcome {
-    RECORD_ADDED,    /* the retirer will be told of one more use */
+    RECORD_ADDED,    /* the retirer, or under capture the watcher, will be told of its end */
     RECORD_NEEDLESS, /* it replaced the owner's earlier use, or there is no GPU to wait for */
-    RECORD_CAPTURED, /* the stream is capturing: the work runs whenever the graph is launched */
     RECORD_FAILED,
 };
+
+enum fence_state { FENCE_REACHED, FENCE_AHEAD, FENCE_IN_GRAPH, FENCE_LOST };
 
 struct tracker_usage {
     size_t streams;
@@ -47,18 +50,18 @@ struct tracker_usage {
     uint64_t queries;
 };
 
-void pp_tracker_init(struct tracker *tracker, struct retirer retirer);
+void pp_tracker_init(struct tracker *tracker, struct retirer retirer, struct hold_watcher watcher);
 /* A poll has found nothing in flight. */
 void pp_tracker_destroy(struct tracker *tracker);
 
 /* May poll. *outcome is RECORD_FAILED exactly when the status is not OK. */
 pinpool_status pp_tracker_record(struct tracker *tracker, void *owner, gpu_stream stream,
                                  enum record_outcome *outcome);
-/* As a record, for a fence. It stays {0, 0} unless the outcome is RECORD_ADDED. */
+/* As a record, for a fence. It is {0, 0} if there is no GPU to wait for. */
 pinpool_status pp_tracker_record_fence(struct tracker *tracker, gpu_stream stream,
-                                       pinpool_fence *fence, enum record_outcome *outcome);
+                                       pinpool_fence *fence);
 /* Polls the fence's timeline if it has to. */
-enum gpu_event_state pp_tracker_query_fence(struct tracker *tracker, pinpool_fence fence);
+enum fence_state pp_tracker_query_fence(struct tracker *tracker, pinpool_fence fence);
 /* Retires every completed use. True if any is still in flight. */
 bool pp_tracker_poll(struct tracker *tracker);
 /* Polls, but only if there have been enough records since the last poll to pay for it. */

@@ -221,7 +221,7 @@ TEST(a_thread_cache_is_bounded)
 {
     set_up();
     struct cache_set caches;
-    pp_caches_init(&caches, &set);
+    pp_caches_init(&caches, &set, true);
     ck_assert_ptr_nonnull(pp_caches_add_mine(&caches));
     ck_assert_uint_eq(bytes_cached_after_freeing(&caches, KIB, 200), 64 * KIB);
     ck_assert_uint_eq(bytes_cached_after_freeing(&caches, 32 * KIB, 200), 512 * KIB);

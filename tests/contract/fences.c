@@ -72,15 +72,33 @@ SIM_TEST(a_failed_query_does_not_lose_the_fences_before_it)
     OK(pinpool_fence_query(pool, first));
 }
 
-TEST(a_capturing_stream_has_no_fence)
+TEST(a_fence_under_capture_is_reached_when_its_graph_is_gone)
 {
     pinpool_pool *pool = new_pool(NULL);
     cudaStream_t stream = new_stream();
     CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-    pinpool_fence fence;
-    EXPECT(PINPOOL_ERR_UNSUPPORTED, pinpool_fence_record(pool, stream, &fence));
-    EXPECT(PINPOOL_ERR_INVALID, pinpool_fence_query(pool, fence));
-    cudaGraph_t graph;
-    CUDA(cudaStreamEndCapture(stream, &graph));
+    pinpool_fence in_graph;
+    pinpool_fence after;
+    OK(pinpool_fence_record(pool, stream, &in_graph));
+    cudaGraph_t graph = end_capture(stream);
+    OK(pinpool_fence_record(pool, stream, &after));
+    CUDA(cudaStreamSynchronize(stream));
+    OK(pinpool_fence_query(pool, after));
+    EXPECT(PINPOOL_ERR_BUSY, pinpool_fence_query(pool, in_graph));
     CUDA(cudaGraphDestroy(graph));
+    while (pinpool_fence_query(pool, in_graph) == PINPOOL_ERR_BUSY)
+        sleep_ms(1);
+    OK(pinpool_fence_query(pool, in_graph));
+}
+
+TEST(a_graph_can_outlive_the_pool_of_its_fence)
+{
+    pinpool_pool *pool;
+    OK(pinpool_create(NULL, &pool));
+    cudaStream_t stream = new_stream();
+    CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    pinpool_fence fence;
+    OK(pinpool_fence_record(pool, stream, &fence));
+    OK(pinpool_destroy(pool));
+    CUDA(cudaGraphDestroy(end_capture(stream)));
 }

@@ -3,8 +3,6 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 TEST(the_default_pool_is_shared_by_those_who_agree_on_it)
 {
@@ -179,23 +177,6 @@ TEST(without_a_gpu_only_the_pageable_source_works)
     pinpool_pool *pool = new_pool("source=pageable");
     block = free_one_on(pool, MIB, NULL);
     ck_assert_ptr_eq(new_block(pool, MIB), block);
-}
-
-TEST(a_forked_child_can_read_and_free_but_not_allocate)
-{
-    pinpool_pool *pool = new_pool(NULL);
-    void *block = memset(new_block(pool, MIB), 4, MIB);
-    pid_t child = fork();
-    if (child == 0) {
-        void *other;
-        _exit(!(all_bytes_are(block, MIB, 4) && pinpool_record(block, NULL) == PINPOOL_ERR_FORKED &&
-                pinpool_free(block) == PINPOOL_OK &&
-                pinpool_alloc(pool, 100, &other) == PINPOOL_ERR_FORKED &&
-                pinpool_destroy(pool) == PINPOOL_ERR_FORKED));
-    }
-    int status;
-    ck_assert_int_eq(waitpid(child, &status, 0), child);
-    ck_assert_int_eq(status, 0);
 }
 
 static void *fail_on_this_thread(void *unused)

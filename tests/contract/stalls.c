@@ -43,6 +43,23 @@ TEST(a_host_function_can_free_while_another_thread_unpins)
     ck_assert_uint_eq(stats_of(pool).live_bytes, 0);
 }
 
+/* An unpin stalls other threads' CUDA calls, and a hit asks CUDA about resets now and then. */
+TEST(hits_go_on_while_another_thread_unpins)
+{
+    pinpool_pool *pool = new_pool(NULL);
+    pinpool_pool *other = new_pool(NULL);
+    OK(pinpool_free(must_alloc(pool, 100)));
+    OK(pinpool_free(must_alloc(other, MIB)));
+    new_stopped_stream();
+    pthread_t trimmer = start_thread(trim_pool, other);
+    for (int i = 0; i < 20; i++) {
+        sleep_ms(10);
+        OK(pinpool_free(must_alloc(pool, 100)));
+    }
+    resume_stream();
+    join_thread(trimmer);
+}
+
 SIM_TEST(a_misaligned_pin_does_not_wait_for_the_gpu)
 {
     sim->misalign_pins();

@@ -1,5 +1,6 @@
 /* An object goes back to jemalloc only when its recorded uses have completed. */
 #include "jemalloc/support.h"
+#include "support/child.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -122,16 +123,35 @@ SIM_TEST_EACH(an_object_whose_use_cannot_be_followed_is_held, failing_calls)
     _exit(0); /* the hold has no end */
 }
 
-TEST(an_object_recorded_under_capture_is_held)
+TEST(an_object_recorded_under_capture_is_held_while_its_graph_lives)
 {
     set_up(NULL, 1);
     cudaStream_t stream = new_stream();
     CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
     OK(pinpool_jemalloc_free_async(must_get(100), stream));
-    cudaGraph_t graph;
-    CUDA(cudaStreamEndCapture(stream, &graph));
+    cudaGraphExec_t executable = instantiate(end_capture(stream));
     ck_assert_uint_gt(live_after_trim(), 0);
-    _exit(0); /* the hold has no end */
+    EXPECT(PINPOOL_ERR_BUSY, pinpool_jemalloc_destroy(allocator));
+    CUDA(cudaGraphExecDestroy(executable));
+}
+
+static void use_inherited_allocator(void *object)
+{
+    void *other;
+    REQUIRE(all_bytes_are(object, 100, 4));
+    EXPECT(PINPOOL_ERR_FORKED, pinpool_jemalloc_record(object, NULL));
+    OK(pinpool_jemalloc_free(object));
+    EXPECT(PINPOOL_ERR_FORKED, pinpool_jemalloc_alloc(allocator, 100, &other));
+    EXPECT(PINPOOL_ERR_FORKED, pinpool_jemalloc_trim(allocator));
+    EXPECT(PINPOOL_ERR_FORKED, pinpool_jemalloc_destroy(allocator));
+}
+
+TEST(a_forked_child_is_not_given_its_parents_objects)
+{
+    set_up(NULL, 1);
+    void *object = memset(must_get(100), 4, 100);
+    run_in_child(use_inherited_allocator, object);
+    OK(pinpool_jemalloc_free(object));
 }
 
 TEST(bad_arguments_change_nothing)

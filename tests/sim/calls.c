@@ -17,6 +17,8 @@ _Thread_local bool sim_in_host_function;
 
 static struct trap failure;
 static int failure_error;
+static const char *failed_call;
+static bool unloaded;
 static struct trap hang;
 static bool hanging;
 static bool forked_after_use;
@@ -62,8 +64,23 @@ static void note_fork(void)
     forked_after_use = true;
 }
 
+#define LOCKED(statement)                                                                          \
+    do {                                                                                           \
+        pthread_mutex_lock(&sim_mutex);                                                            \
+        statement;                                                                                 \
+        pthread_mutex_unlock(&sim_mutex);                                                          \
+    } while (0)
+
+/* Exit handlers that were registered before the first call run after this, and find CUDA gone. */
+static void unload(void)
+{
+    if (!forked_after_use)
+        LOCKED(unloaded = true);
+}
+
 static void start(void)
 {
+    (void)atexit(unload);
     pthread_atfork(NULL, NULL, note_fork);
     const char *text = getenv("PINPOOL_SIM_FAIL");
     if (!text)
@@ -89,11 +106,16 @@ bool sim_enter(const char *call, bool binds_context)
         hanging = true;
         pthread_cond_broadcast(&sim_progress);
     }
-    while ((hangs && hanging) || sim_unpins_waiting)
+    bool takes_locks = strcmp(call, "cuCtxGetId") != 0;
+    while ((hangs && hanging) || (sim_unpins_waiting && takes_locks))
         pthread_cond_wait(&sim_progress, &sim_mutex);
     refusal = sim_device_count() == 0 ? cudaErrorNoDevice : 0;
-    if (springs(&failure, call))
+    if (unloaded)
+        refusal = cudaErrorCudartUnloading;
+    if (springs(&failure, call)) {
         refusal = failure_error;
+        failed_call = call;
+    }
     if (!refusal && binds_context)
         sim_bind_context();
     return !refusal;
@@ -130,16 +152,32 @@ cudaError_t cudaGetLastError(void)
     return error;
 }
 
-#define LOCKED(statement)                                                                          \
-    do {                                                                                           \
-        pthread_mutex_lock(&sim_mutex);                                                            \
-        statement;                                                                                 \
-        pthread_mutex_unlock(&sim_mutex);                                                          \
-    } while (0)
-
-static void control_fail(const char *call, unsigned nth, int error)
+static unsigned control_fail(const char *call, unsigned nth, int error)
 {
-    LOCKED(set_trap(&failure, call, nth); failure_error = error);
+    pthread_mutex_lock(&sim_mutex);
+    unsigned left = failure.countdown;
+    set_trap(&failure, call, nth);
+    failure_error = error;
+    failed_call = NULL;
+    pthread_mutex_unlock(&sim_mutex);
+    return left;
+}
+
+static void control_await_destructors(void)
+{
+    LOCKED(sim_await_later());
+}
+
+static const char *control_failed_call(void)
+{
+    const char *call;
+    LOCKED(call = failed_call);
+    return call;
+}
+
+static void control_break_context(int device)
+{
+    LOCKED(sim_device(device)->sticky_error = cudaErrorLaunchFailure);
 }
 
 static void control_hang(const char *call)
@@ -186,6 +224,13 @@ static size_t control_events(void)
     return events;
 }
 
+static unsigned control_unpins_waiting(void)
+{
+    unsigned unpins;
+    LOCKED(unpins = sim_unpins_waiting);
+    return unpins;
+}
+
 static int control_has_context(int device)
 {
     bool has;
@@ -195,13 +240,17 @@ static int control_has_context(int device)
 
 EXPORT const struct pinpool_sim pinpool_sim = {
     .fail_call = control_fail,
+    .failed_call = control_failed_call,
+    .break_context = control_break_context,
     .hang = control_hang,
     .await_hang = control_await_hang,
     .resume = control_resume,
+    .await_destructors = control_await_destructors,
     .limit_pins = control_limit_pins,
     .misalign_pins = control_misalign_pins,
     .calls_on_this_thread = control_calls,
     .pinned_bytes = control_pinned_bytes,
     .events = control_events,
+    .unpins_waiting = control_unpins_waiting,
     .has_context = control_has_context,
 };

@@ -2,6 +2,7 @@
 #include "internal.h"
 
 #include <stdio.h>
+#include <time.h>
 
 enum { MAX_PUSHED = 16 };
 
@@ -51,7 +52,9 @@ static int deactivate(CUcontext context)
     sim_await_device(context);
     sim_queues_close_all(context);
     sim_free_all(context);
+    sim_events_end_all(context);
     context->id = 0;
+    context->sticky_error = 0;
     context->held_by_runtime = false;
     return 0;
 }
@@ -119,7 +122,7 @@ int sim_synchronize_device(void)
     int error = sim_check_no_capture(sim_current(), false);
     if (!error)
         sim_await_device(sim_current());
-    return error;
+    return error ? error : sim_current()->sticky_error;
 }
 
 static int describe(struct cudaDeviceProp *properties, int ordinal)
@@ -162,9 +165,12 @@ cudaError_t cudaDeviceSynchronize(void)
     return RUNTIME_CALL(sim_synchronize_device());
 }
 
+/* Ending a context took 64 ms on an H100. */
 cudaError_t cudaDeviceReset(void)
 {
-    return UNBOUND_CALL(deactivate(sim_device(current_ordinal())));
+    cudaError_t error = UNBOUND_CALL(deactivate(sim_device(current_ordinal())));
+    nanosleep(&(struct timespec){.tv_nsec = 30000000}, NULL);
+    return error;
 }
 
 cudaError_t cudaDriverGetVersion(int *driverVersion)

@@ -51,7 +51,8 @@ static CUresult context_device(CUdevice *device)
 
 static CUresult context_id(CUcontext context, unsigned long long *id)
 {
-    return DRIVER_CALL("cuCtxGetId", ASSIGN(id, context->id));
+    return DRIVER_CALL("cuCtxGetId",
+                       context->id ? ASSIGN(id, context->id) : cudaErrorContextIsDestroyed);
 }
 
 static CUresult context_push(CUcontext context)
@@ -88,6 +89,39 @@ static CUresult stream_id(CUstream stream, unsigned long long *id)
 static CUresult stream_context(CUstream stream, CUcontext *context)
 {
     return DRIVER_CALL("cuStreamGetCtx", sim_stream_context(stream, context));
+}
+
+static CUresult stream_capture_info(CUstream stream, enum cudaStreamCaptureStatus *status,
+                                    cuuint64_t *id, CUgraph *graph, const CUgraphNode **nodes,
+                                    size_t *count)
+{
+    if (id || nodes || count)
+        sim_crash("only a capture's status and graph are simulated");
+    return DRIVER_CALL("cuStreamGetCaptureInfo", sim_capture_graph(stream, status, graph));
+}
+
+static CUresult object_create(CUuserObject *object, void *argument, CUhostFn destructor,
+                              unsigned references, unsigned flags)
+{
+    return DRIVER_CALL("cuUserObjectCreate",
+                       flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
+                           ? sim_object_create(object, argument, destructor, references)
+                           : cudaErrorInvalidValue);
+}
+
+static CUresult object_release(CUuserObject object, unsigned count)
+{
+    if (count != 1)
+        sim_crash("references are simulated one at a time");
+    return DRIVER_CALL("cuUserObjectRelease", (sim_object_release(object, false), 0));
+}
+
+static CUresult graph_retain_object(CUgraph graph, CUuserObject object, unsigned count,
+                                    unsigned flags)
+{
+    if (count != 1 || flags)
+        sim_crash("references are simulated one at a time, and never moved");
+    return DRIVER_CALL("cuGraphRetainUserObject", sim_graph_retain(graph, object));
 }
 
 static CUresult event_create(CUevent *event, unsigned flags)
@@ -136,6 +170,10 @@ static const struct {
     {"cuStreamIsCapturing", (any_function)stream_is_capturing},
     {"cuStreamGetId", (any_function)stream_id},
     {"cuStreamGetCtx", (any_function)stream_context},
+    {"cuStreamGetCaptureInfo", (any_function)stream_capture_info},
+    {"cuUserObjectCreate", (any_function)object_create},
+    {"cuUserObjectRelease", (any_function)object_release},
+    {"cuGraphRetainUserObject", (any_function)graph_retain_object},
     {"cuEventCreate", (any_function)event_create},
     {"cuEventDestroy", (any_function)event_destroy},
     {"cuEventRecord", (any_function)event_record},

@@ -4,27 +4,59 @@
 #include <stdlib.h>
 
 struct CUevent_st {
-    uint64_t context_id;
+    struct CUevent_st *next;
+    struct CUevent_st **link;
+    CUcontext context; /* NULL once that has ended */
     bool timed;
     struct marker *marker;      /* NULL if never recorded, which counts as complete */
     struct CUgraph_st *capture; /* of its latest record */
 };
 
 size_t sim_event_count;
+static struct CUevent_st *events; /* those whose context has ended stay, so that a use is noticed */
+
+static int check(cudaEvent_t event)
+{
+    if (!event->context)
+        sim_crash("an event was used after its context had ended");
+    return event->context->sticky_error;
+}
+
+void sim_events_end_all(CUcontext context)
+{
+    for (cudaEvent_t event = events; event; event = event->next) {
+        if (event->context == context) {
+            event->context = NULL;
+            sim_event_count--;
+        }
+    }
+}
 
 int sim_event_create(cudaEvent_t *event, unsigned flags)
 {
     if (!sim_current())
         return cudaErrorDeviceUninitialized;
+    if (sim_current()->sticky_error)
+        return sim_current()->sticky_error;
     *event = sim_calloc(sizeof **event);
-    (*event)->context_id = sim_current()->id;
-    (*event)->timed = !(flags & cudaEventDisableTiming);
+    **event = (struct CUevent_st){.next = events,
+                                  .link = &events,
+                                  .context = sim_current(),
+                                  .timed = !(flags & cudaEventDisableTiming)};
+    if (events)
+        events->link = &(*event)->next;
+    events = *event;
     sim_event_count++;
     return 0;
 }
 
 int sim_event_destroy(cudaEvent_t event)
 {
+    if (check(event))
+        return check(event);
+    *event->link = event->next;
+    if (event->next)
+        event->next->link = event->link;
     sim_drop(event->marker);
     free(event);
     sim_event_count--;
@@ -37,7 +69,7 @@ int sim_event_record(cudaEvent_t event, cudaStream_t stream)
     int error = sim_resolve(stream, &queue);
     if (error)
         return error;
-    if (queue->context->id != event->context_id)
+    if (check(event) || queue->context != event->context)
         return cudaErrorInvalidResourceHandle;
     struct marker *marker = NULL;
     error = queue->capture ? 0 : sim_mark(queue, &marker);
@@ -51,7 +83,9 @@ int sim_event_record(cudaEvent_t event, cudaStream_t stream)
 
 int sim_event_query(cudaEvent_t event)
 {
-    int error = event->capture ? cudaErrorCapturedEvent : sim_check_unsafe_call();
+    int error = check(event);
+    if (!error)
+        error = event->capture ? cudaErrorCapturedEvent : sim_check_unsafe_call();
     return !error && event->marker && !event->marker->reached ? cudaErrorNotReady : error;
 }
 

@@ -11,10 +11,6 @@ struct CUgraph_st {
     bool ruined;
 };
 
-struct CUgraphExec_st {
-    struct CUgraph_st graph;
-};
-
 static unsigned open_captures;
 static _Thread_local enum cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
 
@@ -74,7 +70,14 @@ int sim_capture(struct CUgraph_st *graph, struct op op)
     added->next = NULL;
     *(graph->first ? &graph->last->next : &graph->first) = added;
     graph->last = added;
+    if (op.object)
+        sim_object_retain(op.object);
     return 0;
+}
+
+int sim_graph_retain(CUgraph graph, CUuserObject object)
+{
+    return sim_capture(graph, (struct op){.kind = OP_RELEASE, .object = object});
 }
 
 int sim_capture_status(cudaStream_t stream, enum cudaStreamCaptureStatus *status)
@@ -91,6 +94,15 @@ int sim_capture_status(cudaStream_t stream, enum cudaStreamCaptureStatus *status
                                                  : cudaStreamCaptureStatusActive);
 }
 
+int sim_capture_graph(cudaStream_t stream, enum cudaStreamCaptureStatus *status, CUgraph *graph)
+{
+    struct queue *queue;
+    int error = sim_capture_status(stream, status);
+    if (!error && *status == cudaStreamCaptureStatusActive && sim_resolve(stream, &queue) == 0)
+        *graph = queue->capture;
+    return error;
+}
+
 int sim_exchange_capture_mode(enum cudaStreamCaptureMode *mode)
 {
     enum cudaStreamCaptureMode before = thread_mode;
@@ -99,13 +111,16 @@ int sim_exchange_capture_mode(enum cudaStreamCaptureMode *mode)
     return 0;
 }
 
-static int destroy_graph(struct CUgraph_st *graph)
+/* As on a real GPU, a graph releases its objects at once, and an executable a little later. */
+static int destroy_graph(struct CUgraph_st *graph, bool is_executable)
 {
     if (!graph)
         return cudaErrorInvalidValue;
     while (graph->first) {
         struct op *op = graph->first;
         graph->first = op->next;
+        if (op->object)
+            sim_object_release(op->object, is_executable);
         free(op);
     }
     free(graph);
@@ -143,27 +158,48 @@ static int end_capture(cudaStream_t stream, cudaGraph_t *graph)
     open_captures--;
     if (!(*graph)->ruined)
         return 0;
-    destroy_graph(*graph);
+    destroy_graph(*graph, false);
     *graph = NULL;
     return cudaErrorStreamCaptureInvalidated;
 }
 
-static int instantiate(cudaGraphExec_t *executable, cudaGraph_t graph)
+static int clone_graph(cudaGraph_t *copy, cudaGraph_t graph)
 {
-    if (!executable || !graph)
+    if (!copy || !graph)
         return cudaErrorInvalidValue;
-    *executable = sim_calloc(sizeof **executable);
+    *copy = sim_calloc(sizeof **copy);
     for (const struct op *op = graph->first; op; op = op->next)
-        sim_capture(&(*executable)->graph, *op);
+        sim_capture(*copy, *op);
     return 0;
 }
 
+/* An executable is a clone. */
+static int instantiate(cudaGraphExec_t *executable, cudaGraph_t graph)
+{
+    cudaGraph_t copy;
+    int error = executable ? sim_check_unsafe_call() : cudaErrorInvalidValue;
+    if (!error)
+        error = clone_graph(&copy, graph);
+    return error ? error : ASSIGN(executable, (cudaGraphExec_t)copy);
+}
+
+static int destroy_executable(cudaGraphExec_t executable)
+{
+    int error = sim_check_unsafe_call();
+    return error ? error : destroy_graph((cudaGraph_t)executable, true);
+}
+
+/* The references go last, so that they last until the launch has ended. */
 static int launch(cudaGraphExec_t executable, cudaStream_t stream)
 {
     struct queue *queue;
     int error = sim_resolve(stream, &queue);
-    for (const struct op *op = executable->graph.first; op && !error; op = op->next)
-        error = sim_submit(queue, *op);
+    for (int references = 0; references < 2; references++) {
+        for (const struct op *op = ((cudaGraph_t)executable)->first; op && !error; op = op->next) {
+            if ((op->kind == OP_RELEASE) == references)
+                error = sim_submit(queue, *op);
+        }
+    }
     return error;
 }
 
@@ -200,6 +236,11 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *pGraphExec, cudaGraph
     return cudaGraphInstantiate(pGraphExec, graph, flags);
 }
 
+cudaError_t cudaGraphClone(cudaGraph_t *pGraphClone, cudaGraph_t originalGraph)
+{
+    return RUNTIME_CALL(clone_graph(pGraphClone, originalGraph));
+}
+
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream)
 {
     return RUNTIME_CALL(launch(graphExec, stream));
@@ -207,10 +248,10 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream)
 
 cudaError_t cudaGraphDestroy(cudaGraph_t graph)
 {
-    return RUNTIME_CALL(destroy_graph(graph));
+    return RUNTIME_CALL(destroy_graph(graph, false));
 }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graphExec)
 {
-    return RUNTIME_CALL(destroy_graph((struct CUgraph_st *)graphExec));
+    return RUNTIME_CALL(destroy_executable(graphExec));
 }

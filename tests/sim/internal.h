@@ -52,6 +52,7 @@ struct CUctx_st {
     bool held_by_runtime;
     struct queue *legacy;
     size_t memory_used;
+    int sticky_error;
 };
 
 int sim_device_count(void);
@@ -73,7 +74,7 @@ struct marker {
     double milliseconds;
 };
 
-enum op_kind { OP_COPY, OP_FILL, OP_HOST_FUNCTION, OP_MARK, OP_AWAIT };
+enum op_kind { OP_COPY, OP_FILL, OP_HOST_FUNCTION, OP_MARK, OP_AWAIT, OP_RELEASE };
 
 struct op {
     struct op *next;
@@ -85,6 +86,7 @@ struct op {
     void *staged; /* freed after the copy */
     cudaHostFn_t function;
     struct marker *marker;
+    CUuserObject object; /* a graph keeps its references as operations, and a launch copies them */
 };
 
 struct queue {
@@ -109,6 +111,10 @@ void sim_queue_close(struct queue *queue);
 void sim_queues_close_all(CUcontext context);
 /* Adds op to the queue or to its capture. */
 int sim_submit(struct queue *queue, struct op op);
+/* Run a host function: on this thread with the mutex released, or on one of the runtime's own. */
+void sim_run_now(const struct op *op);
+void sim_run_later(struct op op);
+void sim_await_later(void);
 /* The queue is not capturing. The caller drops the marker. */
 int sim_mark(struct queue *queue, struct marker **marker);
 /* The caller holds a reference. */
@@ -130,6 +136,7 @@ int sim_event_create(cudaEvent_t *event, unsigned flags);
 int sim_event_destroy(cudaEvent_t event);
 int sim_event_record(cudaEvent_t event, cudaStream_t stream);
 int sim_event_query(cudaEvent_t event);
+void sim_events_end_all(CUcontext context);
 
 /* graph.c */
 
@@ -141,7 +148,16 @@ int sim_check_not_capturing(struct queue *queue);
 int sim_check_no_capture(CUcontext context, bool blocking_only);
 int sim_capture(struct CUgraph_st *graph, struct op op);
 int sim_capture_status(cudaStream_t stream, enum cudaStreamCaptureStatus *status);
+int sim_capture_graph(cudaStream_t stream, enum cudaStreamCaptureStatus *status, CUgraph *graph);
+int sim_graph_retain(CUgraph graph, CUuserObject object);
 int sim_exchange_capture_mode(enum cudaStreamCaptureMode *mode);
+
+/* user_object.c */
+
+int sim_object_create(CUuserObject *object, void *argument, cudaHostFn_t destructor,
+                      unsigned references);
+void sim_object_retain(CUuserObject object);
+void sim_object_release(CUuserObject object, bool later);
 
 /* memory.c */
 

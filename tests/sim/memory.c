@@ -47,13 +47,18 @@ static size_t raw_size_of(size_t size)
     return size + 3 * MIB;
 }
 
+static int check_call(void)
+{
+    return sim_current()->sticky_error ? sim_current()->sticky_error : sim_check_unsafe_call();
+}
+
 /* As on a real GPU, pins of 1 MiB or more are aligned to 2 MiB, and smaller ones only to 512. */
 static int allocate(void **pointer, size_t size, enum cudaMemoryType type)
 {
     bool host = type == cudaMemoryTypeHost;
     size_t limit = host ? sim_pin_rules.total_limit : sim_device_memory();
     size_t *usage = usage_of(type, sim_current());
-    int error = pointer ? sim_check_unsafe_call() : cudaErrorInvalidValue;
+    int error = pointer ? check_call() : cudaErrorInvalidValue;
     if (error || size == 0)
         return error ? error : ASSIGN(pointer, NULL);
     if (size > SIZE_MAX / 2 || *usage + size > limit || (host && size > sim_pin_rules.call_limit))
@@ -86,7 +91,7 @@ static void discard(struct region *region)
 
 static int release(void *pointer, enum cudaMemoryType type)
 {
-    int error = sim_check_unsafe_call();
+    int error = check_call();
     if (error || !pointer)
         return error;
     struct region *region = region_at(pointer);

@@ -7,6 +7,7 @@
 #include <time.h>
 
 struct queue *sim_queues;
+static struct queue own = {.work = PTHREAD_COND_INITIALIZER}; /* the runtime's, with no context */
 
 static void reach(struct marker *marker)
 {
@@ -44,6 +45,13 @@ static void perform(const struct op *op)
     }
 }
 
+void sim_run_now(const struct op *op)
+{
+    pthread_mutex_unlock(&sim_mutex);
+    perform(op);
+    pthread_mutex_lock(&sim_mutex);
+}
+
 /* Work starts late, so that a program which does not wait for it is caught. */
 static void run_first(struct queue *queue, bool was_idle)
 {
@@ -53,7 +61,9 @@ static void run_first(struct queue *queue, bool was_idle)
         pthread_cond_broadcast(&sim_progress);
     } else if (op->kind == OP_AWAIT) {
         sim_await(op->marker);
-    } else {
+    } else if (op->kind == OP_RELEASE) {
+        sim_object_release(op->object, true);
+    } else if (!queue->context || !queue->context->sticky_error) {
         pthread_mutex_unlock(&sim_mutex);
         if (was_idle)
             nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL);
@@ -104,9 +114,16 @@ static void append(struct queue *queue, struct op op)
     added->next = NULL;
     *(queue->first ? &queue->last->next : &queue->first) = added;
     queue->last = added;
+    if (op.object)
+        sim_object_retain(op.object);
     if (!queue->has_thread)
         start_thread(queue);
     pthread_cond_signal(&queue->work);
+}
+
+void sim_run_later(struct op op)
+{
+    append(&own, op);
 }
 
 /* Marks in a row share one operation, so a stopped stream can take any number of records. */
@@ -123,6 +140,13 @@ static struct marker *mark_end(struct queue *queue)
     else
         reach(marker);
     return marker;
+}
+
+void sim_await_later(void)
+{
+    struct marker *marker = mark_end(&own);
+    sim_await(marker);
+    sim_drop(marker);
 }
 
 static void order_after(struct queue *queue, struct queue *earlier)
@@ -171,7 +195,7 @@ int sim_synchronize(struct queue *queue)
     if (marker)
         sim_await(marker);
     sim_drop(marker);
-    return error;
+    return error ? error : queue->context->sticky_error;
 }
 
 /* Queues come and go during the wait, so all are marked before it. */

@@ -16,12 +16,21 @@
 
 /* A call is named as CUDA names it, such as "cuEventRecord". NULL stands for any call. */
 struct pinpool_sim {
-    /* Makes the nth such call from now, counting from 1, give error and do nothing else. */
-    void (*fail_call)(const char *call, unsigned nth, int error);
+    /*
+     * Makes the nth such call from now, counting from 1, give error and do nothing else; 0 is none.
+     * Gives what was left of the last count.
+     */
+    unsigned (*fail_call)(const char *call, unsigned nth, int error);
+    /* The call that was last made to fail, or NULL if none was since fail_call. */
+    const char *(*failed_call)(void);
+    /* As after a kernel's fault: drops the device's work, and fails its calls until a reset. */
+    void (*break_context)(int device);
     /* Makes the next such call hang until resume. await_hang returns once it does. */
     void (*hang)(const char *call);
     void (*await_hang)(void);
     void (*resume)(void);
+    /* Returns when the user objects that are due have been destroyed. */
+    void (*await_destructors)(void);
     /* Refuses pins past a total, or past a size in one call. */
     void (*limit_pins)(size_t total, size_t per_call);
     /* Aligns every later pin to 512 bytes and no more, which CUDA would be free to do. */
@@ -29,6 +38,7 @@ struct pinpool_sim {
     uint64_t (*calls_on_this_thread)(void);
     size_t (*pinned_bytes)(void);
     size_t (*events)(void);
+    unsigned (*unpins_waiting)(void);
     int (*has_context)(int device);
 };
 

@@ -67,13 +67,13 @@ int sim_resolve(cudaStream_t stream, struct queue **queue)
         if (!is_alive(stream))
             sim_crash("a destroyed stream was used");
         *queue = stream->queue;
-        return 0;
+        return stream->context->sticky_error;
     }
     CUcontext context = sim_current();
     if (!context || !context->id)
         return cudaErrorDeviceUninitialized;
     *queue = stream == cudaStreamPerThread ? per_thread_queue(context) : context->legacy;
-    return 0;
+    return context->sticky_error;
 }
 
 static int resolve_outside_capture(cudaStream_t stream, struct queue **queue)

@@ -16,7 +16,7 @@ static void note_end(void *context, void *owner, bool completed)
 
 static void set_up(void)
 {
-    pp_tracker_init(&tracker, (struct retirer){note_end, NULL});
+    pp_tracker_init(&tracker, (struct retirer){note_end, NULL}, (struct hold_watcher){0});
 }
 
 static void finish(void)

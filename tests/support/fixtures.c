@@ -7,12 +7,6 @@
 static sem_t resumed;
 static bool stream_is_stopped;
 
-void expect_cuda_success(cudaError_t error, const char *file, int line, const char *call)
-{
-    if (error != cudaSuccess)
-        fail_at(file, line, "%s gave %s", call, cudaGetErrorName(error));
-}
-
 /* Destroy waits for pending blocks, and cudaFree for the device. */
 static void resume_if_stopped(void)
 {
@@ -148,6 +142,21 @@ void resume_and_finish(cudaStream_t stream)
 {
     resume_stream();
     CUDA(cudaStreamSynchronize(stream));
+}
+
+cudaGraph_t end_capture(cudaStream_t stream)
+{
+    cudaGraph_t graph;
+    CUDA(cudaStreamEndCapture(stream, &graph));
+    return graph;
+}
+
+cudaGraphExec_t instantiate(cudaGraph_t graph)
+{
+    cudaGraphExec_t executable;
+    CUDA(cudaGraphInstantiate(&executable, graph, 0));
+    CUDA(cudaGraphDestroy(graph));
+    return executable;
 }
 
 pthread_t start_thread(void *(*run)(void *), void *argument)

@@ -4,11 +4,7 @@
 
 #include "support/harness.h"
 
-#include <cuda_runtime_api.h>
 #include <pthread.h>
-
-#define CUDA(call) expect_cuda_success(call, __FILE__, __LINE__, #call)
-void expect_cuda_success(cudaError_t error, const char *file, int line, const char *call);
 
 pinpool_pool *new_pool(const char *options);
 pinpool_stats stats_of(pinpool_pool *pool);
@@ -28,6 +24,11 @@ void stop_stream(cudaStream_t stream);
 void resume_stream(void);
 cudaStream_t new_stopped_stream(void);
 void resume_and_finish(cudaStream_t stream);
+
+/* Ends the stream's capture, which must have survived. */
+cudaGraph_t end_capture(cudaStream_t stream);
+/* Gives the executable, and destroys the graph. */
+cudaGraphExec_t instantiate(cudaGraph_t graph);
 
 pthread_t start_thread(void *(*run)(void *), void *argument);
 void *join_thread(pthread_t thread);

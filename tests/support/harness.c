@@ -2,13 +2,12 @@
 #include "support/harness.h"
 
 #include <dlfcn.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MAX_TESTS = 512, MAX_CLEANUPS = 4096, TIMEOUT_SECONDS = 60 };
+enum { MAX_TESTS = 512, MAX_CLEANUPS = 4096 };
 
-const struct pinpool_sim *sim;
+double timeout_seconds = 60;
 
 static struct entry {
     const TTest *test;
@@ -35,42 +34,15 @@ void add_test(const TTest *test, int runs, bool needs_simulator)
     (void)snprintf(entry->suite, sizeof entry->suite, "%.*s", (int)strcspn(name, "."), name);
 }
 
-void fail_at(const char *file, int line, const char *format, ...)
+static void tell_check(const char *file, int line, const char *message)
 {
-    char message[1024];
-    va_list arguments;
-    va_start(arguments, format);
-    (void)vsnprintf(message, sizeof message, format, arguments);
-    va_end(arguments);
     _ck_assert_failed(file, line, message, NULL);
-    abort();
-}
-
-void expect_status(pinpool_status expected, pinpool_status actual, const char *file, int line,
-                   const char *call)
-{
-    if (actual != expected)
-        fail_at(file, line, "%s gave \"%s\", not \"%s\"; last error: %s", call,
-                pinpool_status_string(actual), pinpool_status_string(expected),
-                pinpool_last_error());
-}
-
-void expect_message(const char *part, const char *file, int line)
-{
-    if (!strstr(pinpool_last_error(), part))
-        fail_at(file, line, "\"%s\" is not in the message \"%s\"", part, pinpool_last_error());
 }
 
 void defer(void (*cleanup)(void *), void *argument)
 {
     REQUIRE(cleanup_count < MAX_CLEANUPS);
     cleanups[cleanup_count++] = (struct cleanup){cleanup, argument};
-}
-
-size_t random_below(uint64_t *seed, size_t limit)
-{
-    *seed = *seed * 6364136223846793005U + 1442695040888963407U;
-    return (size_t)(*seed >> 24) % limit;
 }
 
 /* So every test is also a test that nothing is left behind. */
@@ -98,7 +70,7 @@ static int run_entry(const struct entry *entry, int *number)
 {
     Suite *suite = suite_create(entry->suite);
     TCase *test_case = tcase_create(entry->test->name);
-    tcase_set_timeout(test_case, TIMEOUT_SECONDS);
+    tcase_set_timeout(test_case, timeout_seconds);
     tcase_add_checked_fixture(test_case, NULL, clean_up);
     tcase_add_loop_test(test_case, entry->test, 0, entry->runs);
     suite_add_tcase(suite, test_case);
@@ -123,6 +95,7 @@ static int run_entry(const struct entry *entry, int *number)
 int main(void)
 {
     sim = dlsym(RTLD_DEFAULT, "pinpool_sim");
+    report_failure = tell_check;
     (void)setvbuf(stdout, NULL, _IOLBF, 0);
     unsetenv("PINPOOL_CONF");
     printf("# on %s\n", sim ? "the simulated runtime" : "the real CUDA runtime");

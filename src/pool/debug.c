@@ -1,0 +1,187 @@
+#include "pool/debug.h"
+
+#include "base/cancel.h"
+#include "base/checkers.h"
+#include "pool/poison.h"
+
+#include <execinfo.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { STACKS_LISTED = 20 };
+
+static struct dossier *dossier_at(struct list *node)
+{
+    return CONTAINER_OF(node, struct dossier, link);
+}
+
+/* A page at least, so that tiny blocks cannot pile up dossiers. */
+static size_t charge_for(const struct block *block)
+{
+    return max_size(block->capacity, PAGE_BYTES);
+}
+
+static void print_stack(const struct dossier *dossier)
+{
+    dprintf(STDERR_FILENO, "pinpool: it was allocated at:\n");
+    backtrace_symbols_fd(dossier->frames, dossier->depth, STDERR_FILENO);
+}
+
+static void report_damage(const struct dossier *dossier, size_t offset)
+{
+    DEFER_CANCELLATION();
+    dprintf(STDERR_FILENO,
+            "pinpool: write after free: the block at %p (%zu bytes) changed at offset %zu, by a "
+            "stale pointer or by a copy that nobody recorded\n",
+            (void *)block_base(dossier->block), block_size(dossier->block), offset);
+    print_stack(dossier);
+}
+
+/* Needs the lock. Poisons the block again, so that each write is reported once. */
+static void inspect(struct debug *debug, struct dossier *dossier)
+{
+    char *base = block_base(dossier->block);
+    size_t size = block_size(dossier->block);
+    dossier->inspected = true;
+    if (*debug->memory_is_lost)
+        return;
+    pp_checkers_allow(base, size);
+    size_t offset = pp_poison_find_damage(base, size);
+    if (offset < size) {
+        debug->writes_after_free++;
+        report_damage(dossier, offset);
+        pp_poison_fill(base, size);
+    }
+    pp_checkers_forbid(base, size);
+}
+
+/* Needs the lock. */
+static void release_oldest(struct debug *debug)
+{
+    struct dossier *dossier = dossier_at(list_pop_front(&debug->quarantine));
+    inspect(debug, dossier);
+    debug->charged -= charge_for(dossier->block);
+    debug->quarantined_bytes -= dossier->block->capacity;
+    debug->dossiers--;
+    pp_arenas_give(debug->arenas, dossier->block);
+    free(dossier);
+}
+
+void pp_debug_init(struct debug *debug, struct arena_set *arenas, size_t limit,
+                   const atomic_bool *memory_is_lost)
+{
+    *debug = (struct debug){.arenas = arenas, .limit = limit, .memory_is_lost = memory_is_lost};
+    pp_lock_init(&debug->lock, RANK_DEBUG);
+    list_init(&debug->in_use);
+    list_init(&debug->quarantine);
+    pp_hash_init(&debug->by_block);
+}
+
+void pp_debug_destroy(struct debug *debug)
+{
+    pp_debug_release_all(debug);
+    for (struct list *node; (node = list_pop_front(&debug->in_use));) {
+        struct block *held = dossier_at(node)->block;
+        if (!*debug->memory_is_lost)
+            pp_checkers_end_block(block_base(held), block_size(held));
+        free(dossier_at(node));
+    }
+    pp_hash_clear(&debug->by_block);
+    pp_lock_destroy(&debug->lock);
+}
+
+struct dossier *pp_debug_open_dossier(struct debug *debug)
+{
+    DEFER_CANCELLATION(); /* the first backtrace loads a library */
+    lock_acquire(&debug->lock);
+    for (struct list *node = debug->quarantine.prev;
+         node != &debug->quarantine && !dossier_at(node)->inspected; node = node->prev)
+        inspect(debug, dossier_at(node));
+    lock_release(&debug->lock);
+    struct dossier *dossier = calloc(1, sizeof *dossier);
+    if (dossier)
+        dossier->depth = backtrace(dossier->frames, DOSSIER_FRAMES);
+    return dossier;
+}
+
+void pp_debug_adopt(struct debug *debug, struct dossier *dossier, struct block *block, size_t size)
+{
+    dossier->block = block;
+    dossier->by_block.key = (uintptr_t)block;
+    pp_checkers_begin_block(block_base(block), size);
+    lock_acquire(&debug->lock);
+    list_push_back(&debug->in_use, &dossier->link);
+    pp_hash_insert(&debug->by_block, &dossier->by_block);
+    debug->dossiers++;
+    lock_release(&debug->lock);
+}
+
+/* The newest block stays whatever its size, or the largest would never be watched. */
+void pp_debug_quarantine(struct debug *debug, struct block *block)
+{
+    if (!*debug->memory_is_lost) {
+        pp_poison_fill(block_base(block), block_size(block));
+        pp_checkers_end_block(block_base(block), block_size(block));
+    }
+    lock_acquire(&debug->lock);
+    struct dossier *dossier =
+        CONTAINER_OF(pp_hash_find(&debug->by_block, (uintptr_t)block), struct dossier, by_block);
+    pp_hash_remove(&debug->by_block, &dossier->by_block);
+    list_remove(&dossier->link);
+    while (debug->charged > 0 && debug->charged + charge_for(block) > debug->limit)
+        release_oldest(debug);
+    list_push_back(&debug->quarantine, &dossier->link);
+    debug->charged += charge_for(block);
+    debug->quarantined_bytes += block->capacity;
+    lock_release(&debug->lock);
+}
+
+bool pp_debug_release_half(struct debug *debug)
+{
+    lock_acquire(&debug->lock);
+    size_t before = debug->charged;
+    while (debug->charged > before / 2)
+        release_oldest(debug);
+    lock_release(&debug->lock);
+    return before > 0;
+}
+
+void pp_debug_release_all(struct debug *debug)
+{
+    lock_acquire(&debug->lock);
+    while (debug->charged > 0)
+        release_oldest(debug);
+    lock_release(&debug->lock);
+}
+
+struct heap_usage pp_debug_inspect(struct debug *debug)
+{
+    lock_acquire(&debug->lock);
+    LIST_FOR_EACH (node, &debug->quarantine)
+        inspect(debug, dossier_at(node));
+    struct heap_usage usage = {
+        .free_bytes = debug->quarantined_bytes,
+        .metadata_bytes = debug->dossiers * sizeof(struct dossier),
+    };
+    lock_release(&debug->lock);
+    return usage;
+}
+
+void pp_debug_list_blocks(struct debug *debug)
+{
+    size_t listed = 0;
+    lock_acquire(&debug->lock);
+    LIST_FOR_EACH (node, &debug->in_use) {
+        const struct block *block = dossier_at(node)->block;
+        uint64_t state = block->state;
+        if (!(state & (BLOCK_LIVE | BLOCK_HELD_BY_GRAPH)))
+            continue;
+        dprintf(STDERR_FILENO, "pinpool: destroy refused: the block at %p (%zu bytes) is %s\n",
+                (void *)block_base(block), block_size(block),
+                state & BLOCK_LIVE ? "live" : "held by a graph");
+        if (listed++ < STACKS_LISTED)
+            print_stack(dossier_at(node));
+    }
+    lock_release(&debug->lock);
+}

@@ -1,0 +1,151 @@
+/* What a pool does when a context breaks, or ends under it. */
+#include "support/fixtures.h"
+
+#include <cuda.h>
+
+static const size_t sizes[] = {100, MIB, 70 * MIB};
+
+static pinpool_pool *warm_pool(const char *options, size_t size)
+{
+    pinpool_pool *pool;
+    OK(pinpool_create(options, &pool));
+    free_one_on(pool, size, NULL);
+    OK(pinpool_free(must_alloc(pool, size)));
+    OK(pinpool_free(must_alloc(pool, size)));
+    return pool;
+}
+
+SIM_TEST_EACH(after_a_reset_a_warm_pool_gives_a_clear_error, sizes)
+{
+    pinpool_pool *pool = warm_pool(NULL, sizes[_i]);
+    CUDA(cudaDeviceReset());
+    void *block;
+    for (int i = 0; i < 2; i++) {
+        EXPECT(PINPOOL_ERR_CUDA, pinpool_alloc(pool, sizes[_i], &block));
+        EXPECT_MESSAGE("device 0 was reset");
+        CUDA(cudaSetDevice(0)); /* the same handle is a context again */
+    }
+    EXPECT(PINPOOL_ERR_CUDA, pinpool_trim(pool, 0));
+    EXPECT(PINPOOL_ERR_CUDA, pinpool_reserve(pool, MIB));
+    OK(pinpool_destroy(pool));
+    CUDA(cudaGetLastError());
+}
+
+static const char *const modes[] = {NULL, "debug=on"};
+
+SIM_TEST_EACH(after_a_reset_blocks_can_be_freed_and_the_pool_destroyed, modes)
+{
+    pinpool_pool *pool = warm_pool(modes[_i], MIB);
+    void *blocks[] = {must_alloc(pool, 100), must_alloc(pool, 100), must_alloc(pool, 100)};
+    CUDA(cudaDeviceReset());
+    EXPECT(PINPOOL_ERR_CUDA, pinpool_free_async(blocks[0], NULL));
+    EXPECT_MESSAGE("was reset");
+    OK(pinpool_free(blocks[1]));
+    OK(pinpool_destroy(pool));
+    EXPECT(PINPOOL_ERR_UNKNOWN_POINTER, pinpool_free(blocks[2]));
+}
+
+/* The driver gives the same addresses out again, on a real GPU too. */
+SIM_TEST(a_new_pool_is_safe_from_one_that_was_reset)
+{
+    pinpool_pool *old;
+    OK(pinpool_create("reserve=8M", &old));
+    char *first = must_alloc(old, 100 * KIB);
+    void *stale = must_alloc(old, 100 * KIB);
+    CUDA(cudaDeviceReset());
+    pinpool_pool *pool = new_pool("reserve=8M");
+    ck_assert_ptr_eq(new_block(pool, 8 * MIB), first);
+    pinpool_block found;
+    for (int i = 0; i < 2; i++) {
+        OK(pinpool_lookup(stale, &found, sizeof found));
+        ck_assert(found.pool == pool && found.base == first);
+        OK(pinpool_destroy(i == 0 ? old : NULL));
+    }
+    ck_assert_uint_eq(sim->pinned_bytes(), 8 * MIB);
+}
+
+static const char *const survivors[] = {"device=0", "source=pageable"};
+
+SIM_TEST_EACH(a_reset_of_a_streams_device_ends_its_uses, survivors)
+{
+    CUDA(cudaSetDevice(1));
+    pinpool_pool *pool = new_pool(survivors[_i]);
+    for (int i = 0; i < 100; i++)
+        free_one_on(pool, KIB, NULL);
+    CUDA(cudaDeviceReset());
+    CUDA(cudaSetDevice(1));
+    free_one_on(pool, KIB, NULL);
+    OK(pinpool_trim(pool, 0));
+    ck_assert_uint_eq(stats_of(pool).pinned_bytes, 0);
+}
+
+static void look_up(const char *name, void *function)
+{
+#if CUDART_VERSION >= 12050
+    CUDA(cudaGetDriverEntryPointByVersion(name, function, 12000, cudaEnableDefault, NULL));
+#else
+    CUDA(cudaGetDriverEntryPoint(name, function, cudaEnableDefault, NULL));
+#endif
+}
+
+static void run_a_kernel_that_traps(cudaStream_t stream)
+{
+    __typeof__(cuModuleLoadData) *load;
+    __typeof__(cuModuleGetFunction) *find;
+    __typeof__(cuLaunchKernel) *launch;
+    look_up("cuModuleLoadData", &load);
+    look_up("cuModuleGetFunction", &find);
+    look_up("cuLaunchKernel", &launch);
+    CUmodule module;
+    CUfunction kernel;
+    REQUIRE(!load(&module, ".version 7.0\n.target sm_52\n.address_size 64\n.entry k() { trap; }"));
+    REQUIRE(!find(&kernel, module, "k"));
+    REQUIRE(!launch(kernel, 1, 1, 1, 1, 1, 1, 0, stream, NULL, NULL));
+}
+
+static void break_context(cudaStream_t stream)
+{
+    if (sim)
+        sim->break_context(0);
+    else
+        run_a_kernel_that_traps(stream);
+    ck_assert_int_eq(cudaStreamSynchronize(stream), cudaErrorLaunchFailure);
+}
+
+TEST(a_sticky_error_holds_blocks_and_hangs_nothing)
+{
+    pinpool_pool *pool;
+    cudaStream_t stream;
+    OK(pinpool_create("max_pinned=8M,reserve=4M", &pool));
+    CUDA(cudaStreamCreate(&stream));
+    void *block = must_alloc(pool, MIB);
+    OK(pinpool_record(block, stream));
+    free_one_on(pool, 2 * MIB, stream);
+    break_context(stream);
+    EXPECT(PINPOOL_ERR_CUDA, pinpool_wait(block, PINPOOL_WAIT_FOREVER));
+    EXPECT(PINPOOL_ERR_CUDA, pinpool_free_async(block, stream));
+    EXPECT_MESSAGE("CUDA error 719");
+    ck_assert_uint_eq(stats_of(pool).held_bytes, 3 * MIB);
+    OK(pinpool_free(memset(must_alloc(pool, MIB), 1, MIB)));
+    EXPECT(PINPOOL_ERR_CUDA, pinpool_alloc_ex(pool, 4 * MIB, 0, PINPOOL_WAIT_FOREVER, &block));
+    EXPECT_MESSAGE("CUDA error 719");
+    EXPECT(PINPOOL_ERR_BUDGET, pinpool_alloc_ex(pool, 5 * MIB, 0, PINPOOL_WAIT_FOREVER, &block));
+    EXPECT(PINPOOL_ERR_CUDA, pinpool_destroy(pool));
+    if (sim) /* CUDA keeps the pins and the events, which the teardown would count */
+        CUDA(cudaDeviceReset());
+}
+
+SIM_TEST(a_waiter_does_not_outwait_a_sticky_error)
+{
+    pinpool_pool *pool;
+    OK(pinpool_create("max_pinned=4M", &pool));
+    stop_stream(NULL);
+    free_one_on(pool, 4 * MIB, NULL);
+    struct request request = {.pool = pool, .size = MIB, .timeout_ms = PINPOOL_WAIT_FOREVER};
+    start_waiting_request(&request);
+    sim->break_context(0);
+    EXPECT(PINPOOL_ERR_BUDGET, finish_request(&request));
+    resume_stream();
+    CUDA(cudaDeviceReset());
+    OK(pinpool_destroy(pool));
+}
