@@ -24,18 +24,6 @@ static const char *take_text(int log)
     return text;
 }
 
-static int status_of(pid_t child)
-{
-    int status;
-    REQUIRE(child > 0 && waitpid(child, &status, 0) == child);
-    return status;
-}
-
-void await_child(pid_t child)
-{
-    REQUIRE(status_of(child) == 0);
-}
-
 void run_in_child(void (*body)(void *), void *argument)
 {
     int log = open_log();
@@ -47,7 +35,8 @@ void run_in_child(void (*body)(void *), void *argument)
         body(argument);
         _exit(0);
     }
-    int status = status_of(child);
+    int status;
+    REQUIRE(child > 0 && waitpid(child, &status, 0) == child);
     const char *text = take_text(log);
     if (status != 0 || *text)
         fail_at(__FILE__, __LINE__, "the child gave status %#x, and printed: %s", status, text);

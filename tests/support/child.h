@@ -2,10 +2,6 @@
 #ifndef PINPOOL_TESTS_CHILD_H
 #define PINPOOL_TESTS_CHILD_H
 
-#include <sys/types.h>
-
-/* Requires status 0. */
-void await_child(pid_t child);
 /* The child ends with _exit(0) if body returns. It must give status 0, and print nothing. */
 void run_in_child(void (*body)(void *), void *argument);
 

@@ -1,0 +1,205 @@
+/*
+ * One representative run, repeated in a fresh process with its first request failed, then its
+ * second, and so on, until a run ends before its fault is due.
+ */
+#include "faults/host_faults.h"
+#include "model/heap_check.h"
+#include "support/child.h"
+#include "support/fixtures.h"
+
+#include <stdio.h>
+#include <sys/mman.h>
+
+/* CUDA's errors, and HOST for the C library's. */
+enum { HOST = 0, BROKEN = cudaErrorUnknown, SHORT = cudaErrorMemoryAllocation };
+
+static const struct sweep {
+    int error;
+    const char *options;
+} sweeps[] = {
+    {BROKEN, "source=hostalloc"}, {SHORT, "source=hostalloc,device=1"},
+    {BROKEN, "source=pageable"},  {HOST, "source=hostalloc"},
+    {HOST, "source=pageable"},    {HOST, "debug=on"},
+};
+
+static const struct sweep *sweep;
+static unsigned *countdown; /* shared with the parent */
+static const char *fault;   /* the call that has failed */
+static pinpool_pool *pool;
+
+static void arm(void)
+{
+    host_faults_arm(sweep->error == HOST ? *countdown : 0);
+    sim->fail_call(NULL, sweep->error == HOST ? 0 : *countdown, sweep->error);
+}
+
+/* Gives the call that failed since arm, or NULL. */
+static const char *disarm(void)
+{
+    const char *failed = sweep->error == HOST ? host_faults_failed_call() : sim->failed_call();
+    *countdown = sim->fail_call(NULL, 0, 0) + host_faults_disarm();
+    fault = failed ? failed : fault;
+    return failed;
+}
+
+/* A call may absorb its fault. If it does not, it must say what went wrong. */
+static bool was_stopped_by_fault(pinpool_status status)
+{
+    const char *failed = disarm();
+    REQUIRE(cudaGetLastError() == cudaSuccess);
+    if (pool)
+        check_heap(pool);
+    if (!failed || (status != PINPOOL_ERR_CUDA && status != PINPOOL_ERR_NO_MEMORY))
+        return false;
+    if (strstr(pinpool_last_error(), "a query failed"))
+        return true;
+    EXPECT(sweep->error == BROKEN ? PINPOOL_ERR_CUDA : PINPOOL_ERR_NO_MEMORY, status);
+    EXPECT_MESSAGE(sweep->error == BROKEN ? "CUDA error 999" : "memory");
+    if (sweep->error == BROKEN && !strstr(failed, "EntryPoint"))
+        EXPECT_MESSAGE(failed);
+    return true;
+}
+
+static pinpool_status status;
+
+/* Leaves the call's status in status. True unless the fault stopped it. */
+#define TRY(call) (arm(), status = (call), !was_stopped_by_fault(status))
+/* The call succeeds, or else it succeeds when it is made again. */
+#define MUST(call) OK(TRY(call) ? status : (TRY(call), status))
+
+static void *take(size_t size)
+{
+    void *block;
+    MUST(pinpool_alloc(pool, size, &block));
+    return block;
+}
+
+static void give(void *block)
+{
+    OK((TRY(pinpool_free(block)), status));
+}
+
+/* A failed record holds the block, and is not made again. */
+static void give_on(void *block, cudaStream_t stream)
+{
+    if (TRY(pinpool_free_async(block, stream)))
+        OK(status);
+}
+
+static const size_t sizes[] = {100, 20 * KIB, 700 * KIB};
+
+static void churn(void)
+{
+    for (size_t i = 0; i < ARRAY_LENGTH(sizes); i++) {
+        void *blocks[] = {take(sizes[i]), take(sizes[i])};
+        for (size_t j = 0; j < ARRAY_LENGTH(blocks); j++)
+            give(memset(blocks[j], 0, sizes[i]));
+    }
+}
+
+static void enqueue_copies(char *device, cudaStream_t stream)
+{
+    for (size_t i = 0; i < ARRAY_LENGTH(sizes); device += sizes[i++]) {
+        void *block = memset(take(sizes[i]), 7, sizes[i]);
+        CUDA(cudaMemcpyAsync(device, block, sizes[i], cudaMemcpyHostToDevice, stream));
+        give_on(block, stream);
+    }
+}
+
+static void copy_while_stopped_and_in_a_graph(void)
+{
+    size_t total = sizes[0] + sizes[1] + sizes[2];
+    char *device = new_device_memory(2 * total);
+    cudaStream_t stream = new_stream();
+    churn(); /* now, because a pin that is refused unpins, and that waits for the stream */
+    stop_stream(stream);
+    enqueue_copies(device, stream);
+    CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    enqueue_copies(device + total, stream);
+    churn();
+    cudaGraphExec_t executable = instantiate(end_capture(stream));
+    CUDA(cudaGraphLaunch(executable, stream));
+    resume_and_finish(stream);
+    REQUIRE(device_bytes_are(device, 2 * total, 7));
+    CUDA(cudaGraphExecDestroy(executable));
+    sim->await_destructors();
+}
+
+static void *record_with_no_context(void *unused)
+{
+    give_on(take(KIB), NULL);
+    return unused;
+}
+
+/* An earlier fault may have left a use that cannot be followed. */
+static void wait_and_fence(void)
+{
+    CUDA(cudaSetDevice(1));
+    cudaStream_t stream = new_stream();
+    void *block = take(KIB);
+    pinpool_fence fence;
+    MUST(pinpool_fence_record(pool, stream, &fence));
+    bool recorded = TRY(pinpool_record(block, stream));
+    if (TRY(pinpool_wait(block, PINPOOL_WAIT_FOREVER)))
+        EXPECT(recorded ? PINPOOL_OK : PINPOOL_ERR_CUDA, status);
+    if (TRY(pinpool_fence_query(pool, fence)))
+        REQUIRE(status == PINPOOL_OK || (fault && status == PINPOOL_ERR_CUDA));
+    give(block);
+    CUDA(cudaSetDevice(0));
+}
+
+static void grow_and_shrink(void)
+{
+    give(take(20 * MIB));
+    give(take(40 * MIB)); /* at the budget, so it unpins first */
+    MUST(pinpool_trim(pool, 0));
+    MUST(pinpool_reserve(pool, 4 * MIB));
+    pinpool_stats stats;
+    MUST(pinpool_get_stats(pool, &stats, sizeof stats));
+    REQUIRE(stats.live_bytes + stats.pending_bytes == 0 && (fault || stats.held_bytes == 0));
+}
+
+static void expect_thread_as_it_was(void)
+{
+    int device;
+    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
+    CUDA(cudaGetDevice(&device));
+    CUDA(cudaThreadExchangeStreamCaptureMode(&mode));
+    REQUIRE(device == 0 && mode == cudaStreamCaptureModeGlobal);
+}
+
+static void run(void *unused)
+{
+    (void)unused;
+    char options[128];
+    (void)snprintf(options, sizeof options, "max_pinned=64M,reserve=2M,%s", sweep->options);
+    CUDA(cudaSetDevice(0));
+    MUST(pinpool_create(options, &pool));
+    copy_while_stopped_and_in_a_graph();
+    join_thread(start_thread(record_with_no_context, NULL));
+    wait_and_fence();
+    grow_and_shrink();
+    pinpool_pool *last = pool;
+    pool = NULL;
+    OK((TRY(pinpool_destroy(last)), status));
+    OK(pinpool_shutdown());
+    expect_thread_as_it_was();
+    REQUIRE(sim->pinned_bytes() == 0 && sim->events() == 0 && host_faults_outstanding() == 0);
+}
+
+SIM_TEST_EACH(every_request_of_a_run_can_fail, sweeps)
+{
+    sweep = &sweeps[_i];
+    countdown =
+        mmap(NULL, sizeof *countdown, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    ck_assert(countdown != MAP_FAILED);
+    unsigned nth = 0;
+    while (*countdown == 0) {
+        *countdown = ++nth;
+        (void)snprintf(failure_context, sizeof failure_context, "fault %u: ", nth);
+        run_in_child(run, NULL);
+    }
+    ck_assert_uint_gt(nth, 20);
+    printf("# %u faults of %s on %s\n", nth - 1, sweep->error == HOST ? "the host" : "CUDA",
+           sweep->options);
+}

@@ -1,0 +1,162 @@
+#include "model/heap_check.h"
+
+#include "arena/address_map.h"
+#include "pool/pool.h"
+#include "support/expect.h"
+
+struct census {
+    uint64_t counts[COUNTERS];
+    size_t live_blocks;
+    size_t uses;
+    size_t graph_uses;
+    uintptr_t parked; /* the sum of the descriptors that are taken, and yet in no use */
+    size_t free_runs;
+    size_t free_bytes;
+    size_t free_slot_bytes;
+    size_t chunk_bytes;
+};
+
+static bool is_unused(const struct block *block)
+{
+    return !(block->state & (BLOCK_LIVE | BLOCK_HELD | BLOCK_USES));
+}
+
+static void check_mapped(const struct block *block)
+{
+    struct sighting seen;
+    REQUIRE(map_find_base(block_base(block), &seen) && seen.block == block);
+    REQUIRE(map_find_live(block_base(block) + block_size(block) / 2, &seen) && seen.block == block);
+    REQUIRE(map_find_live(block_base(block) + block_size(block) - 1, &seen) && seen.block == block);
+}
+
+static void count_block(struct census *census, const struct block *block)
+{
+    uint64_t state = block->state;
+    REQUIRE((block->graph_uses > 0) == ((state & BLOCK_HELD_BY_GRAPH) != 0));
+    census->uses += state & BLOCK_USES;
+    census->graph_uses += block->graph_uses;
+    if (is_unused(block)) {
+        census->parked += (uintptr_t)block;
+        return;
+    }
+    REQUIRE(block_size(block) <= block->capacity);
+    if (state & BLOCK_LIVE) {
+        check_mapped(block);
+        census->live_blocks++;
+        census->counts[COUNT_LIVE_BYTES] += block_size(block);
+    } else {
+        census->counts[state & BLOCK_HELD ? COUNT_HELD_BYTES : COUNT_PENDING_BYTES] +=
+            block_size(block);
+    }
+}
+
+static void count_slab(struct census *census, const struct extent *extent)
+{
+    const struct slab *slab = extent->slab;
+    REQUIRE(slab->extent == extent && is_unused(&extent->block));
+    for (size_t i = 0; i < slab->slot_count; i++) {
+        const struct block *slot = &slab->slots[i];
+        REQUIRE(block_base(slot) == block_base(&extent->block) + i * slot->capacity);
+        if (slab->free_slots >> i & 1) {
+            REQUIRE(is_unused(slot));
+            census->free_slot_bytes += slot->capacity;
+        } else {
+            count_block(census, slot);
+        }
+    }
+}
+
+static void count_chunk(struct census *census, const struct chunk *chunk)
+{
+    size_t offset = 0;
+    const struct extent *below = NULL;
+    for (const struct extent *extent = chunk->first; extent; extent = extent->above) {
+        REQUIRE(extent->chunk == chunk && extent->below == below);
+        REQUIRE(block_base(&extent->block) == chunk->base + offset && extent->block.capacity > 0);
+        if (extent->is_free) {
+            REQUIRE(is_unused(&extent->block) && !extent->slab && !(below && below->is_free));
+            census->free_runs++;
+            census->free_bytes += extent->block.capacity;
+        } else if (extent->slab) {
+            count_slab(census, extent);
+        } else {
+            count_block(census, &extent->block);
+        }
+        offset += extent->block.capacity;
+        below = extent;
+    }
+    REQUIRE(offset == chunk->size);
+    census->chunk_bytes += chunk->size;
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): a treap is shallow */
+static size_t count_index(const struct extent *root, size_t least, size_t most)
+{
+    if (!root)
+        return 0;
+    size_t capacity = root->block.capacity;
+    REQUIRE(root->is_free && capacity >= least && capacity <= most);
+    return 1 + count_index(root->smaller, least, capacity) +
+           count_index(root->larger, capacity, most);
+}
+
+static void check_free_runs(const struct census *census, const struct heap *heap)
+{
+    size_t indexed = 0;
+    for (size_t order = 0; order < 63; order++) {
+        const struct extent *tree = heap->free_runs.trees[order];
+        REQUIRE((tree != NULL) == (heap->free_runs.occupied >> order & 1));
+        indexed += count_index(tree, (size_t)1 << order, ((size_t)2 << order) - 1);
+    }
+    REQUIRE(indexed == census->free_runs && heap->free_bytes == census->free_bytes);
+}
+
+static void check_parked(const struct census *census, const pinpool_pool *pool)
+{
+    uintptr_t found = 0;
+    LIST_FOR_EACH (node, &pool->caches.caches) {
+        const struct thread_cache *cache = CONTAINER_OF(node, struct thread_cache, link);
+        for (size_t i = 0; i < ARRAY_LENGTH(cache->bins); i++) {
+            size_t count = 0;
+            for (const struct block *block = cache->bins[i].blocks; block; block = block->next) {
+                REQUIRE(block->size_class == i && ++count <= cache->bins[i].count);
+                found += (uintptr_t)block;
+            }
+            REQUIRE(count == cache->bins[i].count);
+        }
+    }
+    LIST_FOR_EACH (node, &pool->debug.quarantine)
+        found += (uintptr_t)CONTAINER_OF(node, struct dossier, link)->block;
+    REQUIRE(found == census->parked);
+}
+
+static void check_uses(const struct census *census, pinpool_pool *pool)
+{
+    size_t on_streams = 0;
+    LIST_FOR_EACH (node, &pool->tracker.active)
+        on_streams += CONTAINER_OF(node, struct timeline, link)->by_owner.count;
+    REQUIRE(census->graph_uses == pp_graph_holds_owned(&pool->tracker.graphs));
+    REQUIRE(census->uses == on_streams + census->graph_uses);
+}
+
+void check_heap(pinpool_pool *pool)
+{
+    struct census census = {0};
+    const struct heap *heap = &pool->arenas.heap;
+    LIST_FOR_EACH (node, &heap->chunks)
+        count_chunk(&census, CONTAINER_OF(node, struct chunk, link));
+    check_free_runs(&census, heap);
+    check_parked(&census, pool);
+    check_uses(&census, pool);
+    uint64_t counts[COUNTERS];
+    pp_caches_sum(&pool->caches, counts);
+    REQUIRE(counts[COUNT_ALLOCS] - counts[COUNT_FREES] == census.live_blocks);
+    REQUIRE(counts[COUNT_LIVE_BYTES] == census.counts[COUNT_LIVE_BYTES]);
+    REQUIRE(counts[COUNT_PENDING_BYTES] == census.counts[COUNT_PENDING_BYTES]);
+    REQUIRE(counts[COUNT_HELD_BYTES] == census.counts[COUNT_HELD_BYTES]);
+    REQUIRE(pp_arenas_usage(&pool->arenas).free_bytes ==
+            census.free_bytes + census.free_slot_bytes);
+    REQUIRE(heap->total_bytes == census.chunk_bytes);
+    REQUIRE(pool->supply.pinned_bytes == census.chunk_bytes);
+    REQUIRE(census.chunk_bytes <= pool->supply.budget && heap->claimant == NOT_IN_LINE);
+}
