@@ -106,20 +106,30 @@ static void enqueue_copies(char *device, cudaStream_t stream)
     }
 }
 
+static atomic_bool resumed;
+
+/* A pin that fails halfway is undone, and that waits for the stream. */
+static void hold_stream(void *unused)
+{
+    (void)unused;
+    while (!resumed && sim->unpins_waiting() == 0)
+        nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
+}
+
 static void copy_while_stopped_and_in_a_graph(void)
 {
     size_t total = sizes[0] + sizes[1] + sizes[2];
     char *device = new_device_memory(2 * total);
     cudaStream_t stream = new_stream();
-    churn(); /* now, because a pin that is refused unpins, and that waits for the stream */
-    stop_stream(stream);
+    CUDA(cudaLaunchHostFunc(stream, hold_stream, NULL));
     enqueue_copies(device, stream);
     CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
     enqueue_copies(device + total, stream);
     churn();
     cudaGraphExec_t executable = instantiate(end_capture(stream));
     CUDA(cudaGraphLaunch(executable, stream));
-    resume_and_finish(stream);
+    resumed = true;
+    CUDA(cudaStreamSynchronize(stream));
     REQUIRE(device_bytes_are(device, 2 * total, 7));
     CUDA(cudaGraphExecDestroy(executable));
     sim->await_destructors();
