@@ -5,6 +5,15 @@
 #define FIRST_STAY (20 * MILLISECOND)
 #define LONGEST_STAY (640 * MILLISECOND)
 
+static bool claim_next_place(struct claim_schedule *schedule, struct heap *heap,
+                             const struct shape *shape, size_t budget)
+{
+    uint64_t staying = schedule->among_live ? BLOCK_HELD : BLOCK_HELD | BLOCK_LIVE;
+    bool claimed = pp_forecast_claim(heap, shape, staying, budget, schedule->next_place);
+    schedule->next_place = claimed ? schedule->next_place + 1 : 0;
+    return claimed;
+}
+
 void pp_claim_update(struct claim_schedule *schedule, struct heap *heap, const struct shape *shape,
                      bool patient, size_t budget)
 {
@@ -17,8 +26,10 @@ void pp_claim_update(struct claim_schedule *schedule, struct heap *heap, const s
         return;
     schedule->stay = schedule->stay ? earlier(2 * schedule->stay, LONGEST_STAY) : FIRST_STAY;
     schedule->until = now + schedule->stay;
-    unsigned place = schedule->next_place;
-    bool claimed = pp_forecast_claim(heap, shape, BLOCK_LIVE | BLOCK_HELD, budget, place) ||
-                   (patient && pp_forecast_claim(heap, shape, BLOCK_HELD, budget, place));
-    schedule->next_place = claimed ? place + 1 : 0;
+    bool claimed = claim_next_place(schedule, heap, shape, budget);
+    if (!claimed && patient && !schedule->among_live) {
+        schedule->among_live = true;
+        claimed = claim_next_place(schedule, heap, shape, budget);
+    }
+    schedule->among_live &= claimed;
 }

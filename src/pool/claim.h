@@ -15,6 +15,7 @@
 struct claim_schedule {
     int64_t stay;
     int64_t until;
+    bool among_live; /* it has been through the places that need no free */
     unsigned next_place;
 };
 

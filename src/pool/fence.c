@@ -28,7 +28,7 @@ pinpool_status pinpool_fence_record_per_thread(pinpool_pool *pool, struct CUstre
 
 pinpool_status pinpool_fence_query(pinpool_pool *pool, pinpool_fence fence)
 {
-    pinpool_status status = pool_check(pool, __func__);
+    pinpool_status status = pool_check_owner(pool, __func__);
     if (status != PINPOOL_OK)
         return status;
     if (fence.position > pool->tracker.last_fence)

@@ -187,6 +187,8 @@ static pinpool_status check_waiting_can_help(const struct request *request)
 
 static pinpool_status take_turn(struct request *request, enum turn turn)
 {
+    if (pp_source_is_lost(&request->pool->supply.source))
+        return PINPOOL_ERR_CUDA;
     switch (turn) {
     case TURN_FIRST:
         return attempt(request);

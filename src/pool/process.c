@@ -71,9 +71,9 @@ pinpool_status pinpool_create(const char *options, pinpool_pool **pool)
     return status == PINPOOL_OK ? create(options, NULL, pool) : status;
 }
 
-static pinpool_status check_same_settings(pinpool_pool *pool, const char *options)
+static pinpool_status check_same_settings(const pinpool_pool *pool, const char *options)
 {
-    pinpool_status status = pool_check(pool, "pinpool_default");
+    pinpool_status status = pool_check_owner(pool, "pinpool_default");
     if (status != PINPOOL_OK || !options)
         return status;
     struct settings settings;

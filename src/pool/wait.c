@@ -26,7 +26,8 @@ static pinpool_status wait_for_uses(pinpool_pool *pool, const struct sighting *s
     int64_t deadline = pp_clock_deadline(timeout_ms);
     for (struct backoff backoff = {0};; pp_backoff_pause(&backoff, deadline)) {
         pp_tracker_poll(&pool->tracker);
-        pinpool_status status = check_uses(seen);
+        pinpool_status status =
+            pp_source_is_lost(&pool->supply.source) ? PINPOOL_ERR_CUDA : check_uses(seen);
         if (status != PINPOOL_ERR_TIMEOUT)
             return status;
         if (pool->waiters.cancellations != cancellations)

@@ -45,6 +45,33 @@ SIM_TEST_EACH(after_a_reset_blocks_can_be_freed_and_the_pool_destroyed, modes)
     EXPECT(PINPOOL_ERR_UNKNOWN_POINTER, pinpool_free(blocks[2]));
 }
 
+SIM_TEST(a_waiter_is_told_of_a_reset)
+{
+    pinpool_pool *pool;
+    OK(pinpool_default("max_pinned=1M", &pool));
+    void *block = must_alloc(pool, MIB);
+    struct request request = {.pool = pool, .size = MIB, .timeout_ms = PINPOOL_WAIT_FOREVER};
+    start_waiting_request(&request);
+    CUDA(cudaDeviceReset());
+    OK(pinpool_free(block));
+    EXPECT(PINPOOL_ERR_CUDA, finish_request(&request));
+}
+
+SIM_TEST(after_a_reset_fences_are_reached_and_the_default_pool_can_be_replaced)
+{
+    pinpool_pool *pool;
+    pinpool_fence fence;
+    OK(pinpool_default("reserve=2M", &pool));
+    CUDA(cudaSetDevice(0));
+    OK(pinpool_fence_record(pool, NULL, &fence));
+    CUDA(cudaDeviceReset());
+    OK(pinpool_fence_query(pool, fence));
+    OK(pinpool_default(NULL, &pool));
+    OK(pinpool_destroy(pool));
+    OK(pinpool_default(NULL, &pool));
+    OK(pinpool_free(memset(must_alloc(pool, MIB), 1, MIB)));
+}
+
 /* The driver gives the same addresses out again, on a real GPU too. */
 SIM_TEST(a_new_pool_is_safe_from_one_that_was_reset)
 {

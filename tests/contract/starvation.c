@@ -69,6 +69,41 @@ SIM_TEST(a_waiter_does_not_keep_to_room_on_a_stopped_stream)
     expect_served_beside_producers(pool, 4 * MIB, 20000);
 }
 
+static _Atomic uint64_t takes;
+
+/* Frees its block only when the other thread has one too, or has waited 10 ms for it in vain. */
+static void *take_turns(void *pool)
+{
+    while (!served) {
+        void *block;
+        (void)pinpool_alloc(pool, MIB, &block);
+        uint64_t mine = ++takes;
+        for (int waited = 0; takes == mine && waited < 10; waited++)
+            sleep_ms(1);
+        OK(pinpool_free(block));
+    }
+    return NULL;
+}
+
+TEST(room_on_a_stopped_stream_does_not_hide_room_that_needs_frees)
+{
+    pinpool_pool *pool = new_pool("max_pinned=8256K,reserve=8256K");
+    void *low = must_alloc(pool, 4 * MIB);
+    new_block(pool, 64 * KIB);
+    free_one_on(pool, 4 * MIB, new_stopped_stream());
+    OK(pinpool_free(low));
+    pthread_t threads[] = {start_thread(take_turns, pool), start_thread(take_turns, pool)};
+    while (takes < 10)
+        sleep_ms(1);
+    void *block;
+    OK(pinpool_alloc_ex(pool, 4 * MIB, 0, 10000, &block));
+    served = true;
+    OK(pinpool_free(block));
+    resume_stream();
+    for (size_t i = 0; i < ARRAY_LENGTH(threads); i++)
+        join_thread(threads[i]);
+}
+
 TEST(a_plain_request_gets_its_run_behind_a_waiter_that_needs_a_free)
 {
     pinpool_pool *pool = new_pool("max_pinned=17M,reserve=17M");

@@ -64,8 +64,10 @@ static pinpool_status status;
 
 /* Leaves the call's status in status. True unless the fault stopped it. */
 #define TRY(call) (arm(), status = (call), !was_stopped_by_fault(status))
+/* The call succeeds whatever fails under it. */
+#define ABSORB(call) OK(((void)TRY(call), status))
 /* The call succeeds, or else it succeeds when it is made again. */
-#define MUST(call) OK(TRY(call) ? status : (TRY(call), status))
+#define MUST(call) OK(TRY(call) ? status : ((void)TRY(call), status))
 
 static void *take(size_t size)
 {
@@ -76,7 +78,7 @@ static void *take(size_t size)
 
 static void give(void *block)
 {
-    OK((TRY(pinpool_free(block)), status));
+    ABSORB(pinpool_free(block));
 }
 
 /* A failed record holds the block, and is not made again. */
@@ -191,7 +193,7 @@ static void run(void *unused)
     grow_and_shrink();
     pinpool_pool *last = pool;
     pool = NULL;
-    OK((TRY(pinpool_destroy(last)), status));
+    ABSORB(pinpool_destroy(last));
     OK(pinpool_shutdown());
     expect_thread_as_it_was();
     REQUIRE(sim->pinned_bytes() == 0 && sim->events() == 0 && host_faults_outstanding() == 0);
