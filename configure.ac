@@ -27,6 +27,7 @@ AC_SEARCH_LIBS([dlsym], [dl])
 PINPOOL_COMPILER_FLAGS
 PINPOOL_CUDA
 PINPOOL_JEMALLOC
+PINPOOL_NUMA
 PINPOOL_FIND_VALGRIND
 PINPOOL_TESTS
 
@@ -37,5 +38,6 @@ AC_MSG_NOTICE([pinpool $PACKAGE_VERSION
   prefix:            $prefix
   CUDA:              $CUDA_VERSION, in $CUDA_LIBDIR
   pinpool-jemalloc:  $pinpool_jemalloc
+  libnuma:           $pinpool_numa
   tells Valgrind:    $pinpool_valgrind
   tests:             $pinpool_tests])

@@ -6,12 +6,13 @@
 
 const struct allocator *allocators[CONTENDERS];
 
+enum source pool_source;
 static pinpool_pool *pool;
 
 static void pool_reset(void)
 {
     POOL(pinpool_destroy(pool));
-    POOL(pinpool_default(NULL, &pool));
+    POOL(pinpool_default(source_options[pool_source], &pool));
 }
 
 static struct buffer pool_alloc(size_t size)

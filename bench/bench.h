@@ -14,8 +14,13 @@
 enum { REPEATS = 5, MAX_THREADS = 16 };
 enum contender { PINPOOL, PYTORCH, CUDA_POOL, HOSTALLOC, JEMALLOC, PINPOOL_JEMALLOC, CONTENDERS };
 
+/* sources.c */
+enum source { ON_HOSTALLOC, ON_REGISTER, ON_VMM, SOURCES };
+extern const char *const source_options[SOURCES];
+
 /* allocators.c. An entry is NULL if that contender is not on this host. */
 extern const struct allocator *allocators[CONTENDERS];
+extern enum source pool_source; /* from pinpool's next reset on */
 void find_allocators(const char *pytorch_library, bool simulated);
 struct footprint footprint_of(pinpool_pool *measured);
 
@@ -45,6 +50,10 @@ void bench_calls(void);
 void bench_jemalloc(void);
 void bench_scaling(void);
 void bench_pin(void);
+void bench_reserve(void);
+void bench_stall(void);
+void bench_decay(void);
+void bench_source_calls(void);
 void bench_overlap(void);
 void bench_memory(void);
 void bench_jemalloc_memory(void);

@@ -212,6 +212,21 @@ void bench_calls(void)
            nanoseconds((struct trial){.work = look_up_foreign, .threads = 1}));
 }
 
+void bench_source_calls(void)
+{
+    const struct allocator *others[] = {allocators[CUDA_POOL], allocators[HOSTALLOC]};
+    allocators[CUDA_POOL] = allocators[HOSTALLOC] = NULL;
+    for (pool_source = ON_REGISTER; pool_source < SOURCES; pool_source++) {
+        printf("\nNanoseconds for each round, with %s\n", source_options[pool_source]);
+        race_pytorch("hit, 4 KiB", hits(1, BLOCK), 5, 12);
+        race_pytorch("hit, 1 MiB", hits(1, MIB), 5, 12);
+        race_pytorch("cycle", cycles(1, 1), 3, 5);
+    }
+    pool_source = ON_HOSTALLOC;
+    allocators[CUDA_POOL] = others[0];
+    allocators[HOSTALLOC] = others[1];
+}
+
 void bench_jemalloc(void)
 {
     if (!allocators[PINPOOL_JEMALLOC])

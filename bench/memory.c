@@ -94,13 +94,14 @@ static const struct workload {
     void (*run)(struct run *run);
     size_t seeds;
     double must;
+    double must_on_vmm;
     double goal;
     double total_limit; /* on the bytes ever pinned, over the peak live bytes */
 } workloads[] = {
-    {"weights", weights, 1, 1.02, 1.00, 0},
-    {"batches", batches, MAX_SEEDS, 1.6, 1.15, 3},
-    {"phases", phases, 1, 1.6, 1.00, 8},
-    {"growing", growing, 1, 2.0, 1.00, 8},
+    {"weights", weights, 1, 1.02, 1.01, 1.00, 0},
+    {"batches", batches, MAX_SEEDS, 1.6, 1.5, 1.15, 3},
+    {"phases", phases, 1, 1.6, 1.05, 1.00, 8},
+    {"growing", growing, 1, 2.0, 1.05, 1.00, 8},
 };
 
 /* The median of the peaks, and the worst of the other two. */
@@ -134,22 +135,31 @@ static struct ratios measure(const struct workload *workload, const struct alloc
     return ratios;
 }
 
+static void run_on(enum source source, const struct workload *workload, void *device)
+{
+    pool_source = source;
+    struct ratios ours = measure(workload, allocators[PINPOOL], device);
+    pool_source = ON_HOSTALLOC;
+    printf("%-10s  %-16s  %.3f (ever pinned %.2f, metadata %.2f%%)\n", workload->name,
+           source_options[source], ours.peak, ours.total, ours.metadata_percent);
+    if (device)
+        return;
+    judge_at_most("peak", ours.peak, source == ON_VMM ? workload->must_on_vmm : workload->must,
+                  workload->goal);
+    judge_at_most("metadata, in percent", ours.metadata_percent, 1, 1);
+    if (workload->total_limit > 0)
+        judge_at_most("ever pinned", ours.total, workload->total_limit, workload->total_limit);
+}
+
+/* register has hostalloc's chunks, and so its figures. */
 static void run_workloads(void *device)
 {
     for (size_t i = 0; i < sizeof workloads / sizeof *workloads; i++) {
-        const struct workload *workload = &workloads[i];
-        struct ratios ours = measure(workload, allocators[PINPOOL], device);
-        printf("%-10s  pinpool %.3f (ever pinned %.2f, metadata %.2f%%)", workload->name, ours.peak,
-               ours.total, ours.metadata_percent);
+        run_on(ON_HOSTALLOC, &workloads[i], device);
+        run_on(ON_VMM, &workloads[i], device);
         if (allocators[PYTORCH])
-            printf("  PyTorch %.3f", measure(workload, allocators[PYTORCH], device).peak);
-        printf("\n");
-        if (device)
-            continue;
-        judge_at_most("peak", ours.peak, workload->must, workload->goal);
-        judge_at_most("metadata, in percent", ours.metadata_percent, 1, 1);
-        if (workload->total_limit > 0)
-            judge_at_most("ever pinned", ours.total, workload->total_limit, workload->total_limit);
+            printf("%-10s  %-16s  %.3f\n", workloads[i].name, "PyTorch",
+                   measure(&workloads[i], allocators[PYTORCH], device).peak);
     }
 }
 

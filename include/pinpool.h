@@ -89,6 +89,17 @@ typedef struct pinpool_stats {
     uint64_t writes_after_free; /* ever found; only debug=on looks for them */
 } pinpool_stats;
 
+/* What a pool chose, and what it knew of the host. This struct only ever grows at its end. */
+typedef struct pinpool_description {
+    const char *source; /* as the option names it, and never "auto"; these texts are constants */
+    int64_t device;     /* -1 before the first pin, and on the pageable source */
+    int64_t numa_node;  /* that its memory is asked for on; -1 while that is left to the kernel */
+    uint64_t ram_bytes;
+    uint64_t cgroup_limit_bytes; /* 0 if there is none */
+    uint64_t ranks;              /* on this host, which share the default budget */
+    const char *ranks_from;      /* the launcher's variable, or NULL */
+} pinpool_description;
+
 /* A point on a stream. A plain value: copy it freely, and never release it. {0, 0} is reached. */
 typedef struct pinpool_fence {
     uint64_t timeline; /* the same for one stream's fences outside capture, and never another's */
@@ -97,7 +108,8 @@ typedef struct pinpool_fence {
 
 /*
  * Makes a pool. options is NULL, or a string such as "max_pinned=4G,reserve=256M". CUDA is not
- * touched before the first pin, unless the options name a reserve or a device.
+ * touched before the first pin, unless the options name a reserve, a device, or a source that a
+ * driver may lack.
  */
 PINPOOL_API pinpool_status pinpool_create(const char *options, pinpool_pool **pool);
 
@@ -180,8 +192,8 @@ PINPOOL_API pinpool_status pinpool_fence_query(pinpool_pool *pool, pinpool_fence
 PINPOOL_API pinpool_status pinpool_reserve(pinpool_pool *pool, size_t bytes);
 
 /*
- * Retires completed uses, empties every thread's cache, and unpins idle chunks until at most
- * keep_bytes of them, or the reserve, are left. Unpinning waits for the whole GPU.
+ * Retires completed uses, empties every thread's cache, and unpins idle memory until at most
+ * keep_bytes of it, or the reserve, is left. Except on vmm, unpinning waits for the whole GPU.
  */
 PINPOOL_API pinpool_status pinpool_trim(pinpool_pool *pool, size_t keep_bytes);
 
@@ -191,6 +203,10 @@ PINPOOL_API pinpool_status pinpool_cancel_waits(pinpool_pool *pool);
 /* Retires completed uses, then fills stats. Pass sizeof *stats. */
 PINPOOL_API pinpool_status pinpool_get_stats(pinpool_pool *pool, pinpool_stats *stats,
                                              size_t stats_size);
+
+/* Says which source, device and NUMA node the pool uses. Pass sizeof *description. */
+PINPOOL_API pinpool_status pinpool_describe(pinpool_pool *pool, pinpool_description *description,
+                                            size_t description_size);
 
 /* Sets peak_pinned_bytes to pinned_bytes. */
 PINPOOL_API pinpool_status pinpool_reset_peak(pinpool_pool *pool);

@@ -49,6 +49,7 @@ need() {
         case ${pair%:*} in
         libcheck) [ -n "${CHECK_LIBS:-}" ] || pkg-config --exists check 2>/dev/null ;;
         libjemalloc) [ -n "${JEMALLOC_LIBS:-}" ] || pkg-config --exists jemalloc 2>/dev/null ;;
+        libnuma) pkg-config --exists numa 2>/dev/null ;;
         *) have "${pair%:*}" ;;
         esac || missing="$missing ${pair#*:}"
     done

@@ -88,11 +88,12 @@ static struct extent *first_from(struct extent *root, size_t capacity, uintptr_t
     return first;
 }
 
-static struct extent *tree_best_fit(struct extent *root, const struct shape *shape)
+static struct extent *first_in(const struct extent_index *index, size_t capacity, uintptr_t address)
 {
-    struct extent *extent = first_from(root, shape->size, 0);
-    while (extent && extent_padding(extent, shape) + shape->size > extent->block.capacity)
-        extent = first_from(root, extent->block.capacity, address_of(extent) + 1);
+    struct extent *extent = NULL;
+    uint64_t orders = index->occupied & (UINT64_MAX << floor_log2(capacity));
+    for (; orders && !extent; orders &= orders - 1)
+        extent = first_from(index->trees[__builtin_ctzll(orders)], capacity, address);
     return extent;
 }
 
@@ -111,12 +112,21 @@ void pp_extent_index_remove(struct extent_index *index, struct extent *extent)
         index->occupied &= ~((uint64_t)1 << order);
 }
 
+struct extent *pp_extent_index_first(const struct extent_index *index, size_t least)
+{
+    return first_in(index, least, 0);
+}
+
+struct extent *pp_extent_index_next(const struct extent_index *index, const struct extent *extent)
+{
+    return first_in(index, extent->block.capacity, address_of(extent) + 1);
+}
+
 struct extent *pp_extent_index_best_fit(const struct extent_index *index, const struct shape *shape)
 {
-    struct extent *extent = NULL;
-    uint64_t orders = index->occupied & (UINT64_MAX << floor_log2(shape->size));
-    for (; orders && !extent; orders &= orders - 1)
-        extent = tree_best_fit(index->trees[__builtin_ctzll(orders)], shape);
+    struct extent *extent = pp_extent_index_first(index, shape->size);
+    while (extent && extent_padding(extent, shape) + shape->size > extent->block.capacity)
+        extent = pp_extent_index_next(index, extent);
     return extent;
 }
 

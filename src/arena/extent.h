@@ -8,7 +8,7 @@
 
 struct slab;
 
-/* One pin's worth of memory. It starts on a page; it may end within one. */
+/* One pin's worth of memory, or a range. It starts on a page; it may end within one. */
 struct chunk {
     struct list link;
     char *base;
@@ -16,6 +16,7 @@ struct chunk {
     size_t size;
     bool reserved;
     struct extent *first;
+    uint8_t *ages; /* of a range's pieces; otherwise NULL */
     /* The waiter that a part is kept for, and its offsets. Written under the heap's lock. */
     _Atomic uint64_t claimant;
     _Atomic size_t claim_start;
@@ -32,6 +33,7 @@ struct extent {
     struct extent *larger;
     _Atomic(struct slab *) slab;
     bool is_free;
+    bool is_hole;
 };
 
 static inline struct extent *extent_of(struct block *block)
@@ -72,6 +74,9 @@ void pp_extent_index_remove(struct extent_index *index, struct extent *extent);
 /* The smallest extent that fits, and the lowest of those. */
 struct extent *pp_extent_index_best_fit(const struct extent_index *index,
                                         const struct shape *shape);
+/* In order, from the smallest of at least that capacity, which is above 0. NULL at the end. */
+struct extent *pp_extent_index_first(const struct extent_index *index, size_t least);
+struct extent *pp_extent_index_next(const struct extent_index *index, const struct extent *extent);
 size_t pp_extent_index_largest(const struct extent_index *index);
 
 #endif

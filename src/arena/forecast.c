@@ -1,5 +1,7 @@
 #include "arena/forecast.h"
 
+#include "arena/range.h"
+#include "arena/runs.h"
 #include "arena/slab.h"
 
 enum outlook { STAYS, COMES_BACK, OFFERS_SLOT };
@@ -34,6 +36,7 @@ struct offer {
     bool idle;
     size_t start;
     size_t end;
+    size_t missing; /* of it: holes, which take headroom to fill */
 };
 
 static bool is_wanted(struct search *search)
@@ -44,28 +47,74 @@ static bool is_wanted(struct search *search)
     return false;
 }
 
-static struct offer offer_of(const struct chunk *chunk, struct search *search)
+static struct offer offer_of(const struct chunk *chunk, struct search *search, size_t headroom)
 {
     const struct shape *shape = search->shape;
     size_t start = 0;
     size_t end = 0;
+    size_t holes = 0;
     for (const struct extent *extent = chunk->first; extent; extent = extent->above) {
         enum outlook outlook = outlook_of(extent, shape, search->staying);
         end += extent->block.capacity;
+        holes += extent->is_hole ? extent->block.capacity : 0;
         if (outlook == OFFERS_SLOT && is_wanted(search))
             return (struct offer){.fits = true};
-        if (outlook != COMES_BACK)
-            start = end;
         size_t needed = start + padding_to(chunk->base + start, shape->alignment) + shape->size;
-        if (needed <= end && is_wanted(search))
-            return (struct offer){.fits = true, .start = start, .end = needed};
-        if (needed <= end)
-            start = end;
+        if (outlook == COMES_BACK && needed > end)
+            continue;
+        size_t missing = holes - (extent->is_hole ? end - needed : 0);
+        if (outlook == COMES_BACK && missing <= headroom && is_wanted(search))
+            return (struct offer){.fits = true, .start = start, .end = needed, .missing = missing};
+        start = end;
+        holes = 0;
     }
     return (struct offer){.idle = start == 0 && !chunk->reserved, .end = end};
 }
 
-/* The three functions below need the heap's lock. */
+/* The stretch of a range between two extents that stay. */
+struct gap {
+    struct span span;
+    size_t first_hole;
+    size_t hole_bytes;
+};
+
+/* Moves *next past the gap that begins there, and past the extent that ends it. */
+static struct gap next_gap(const struct extent **next, const struct search *search)
+{
+    const struct extent *extent = *next;
+    struct gap gap = {{extent_start(extent), extent_start(extent)}, SIZE_MAX, 0};
+    for (; extent && outlook_of(extent, search->shape, search->staying) == COMES_BACK;
+         extent = extent->above) {
+        gap.span.end = extent_end(extent);
+        if (extent->is_hole) {
+            gap.first_hole = min_size(gap.first_hole, extent_start(extent));
+            gap.hole_bytes += extent->block.capacity;
+        }
+    }
+    *next = extent ? extent->above : NULL;
+    return gap;
+}
+
+/* Unmapping every idle piece leaves of a gap only its two ends, and one hole between them. */
+static bool fits_after_unmapping(const struct range *range, const struct search *search,
+                                 size_t headroom)
+{
+    size_t least_missing = SIZE_MAX;
+    for (const struct extent *next = range->chunk.first; next;) {
+        struct gap gap = next_gap(&next, search);
+        size_t hole_start = max_size(round_up(gap.span.start, PIECE_BYTES), range->kept);
+        hole_start = min_size(hole_start, min_size(gap.first_hole, gap.span.end));
+        size_t hole_end = max_size(round_down(gap.span.end, PIECE_BYTES), hole_start);
+        headroom += hole_end - hole_start - min_size(gap.hole_bytes, hole_end - hole_start);
+        size_t end = round_up(gap.span.start, search->shape->alignment) + search->shape->size;
+        if (end <= gap.span.end)
+            least_missing =
+                min_size(least_missing, min_size(max_size(end, hole_start), hole_end) - hole_start);
+    }
+    return least_missing <= headroom;
+}
+
+/* The five functions below need the heap's lock. */
 
 static void drop_claim(struct heap *heap)
 {
@@ -86,7 +135,7 @@ static void claim(struct heap *heap, struct chunk *chunk, const struct offer *of
 }
 
 /* A place is a slot, a run, or enough idle chunks to be replaced by one, with the headroom. */
-static bool find_room(struct heap *heap, struct search search)
+static bool find_room_in_chunks(struct heap *heap, struct search search)
 {
     size_t headroom = search.budget - heap->total_bytes;
     size_t size = search.shape->size;
@@ -101,7 +150,7 @@ static bool find_room(struct heap *heap, struct search search)
         if (node == &heap->chunks)
             return false;
         struct chunk *chunk = CONTAINER_OF(node, struct chunk, link);
-        struct offer offer = offer_of(chunk, &search);
+        struct offer offer = offer_of(chunk, &search, 0);
         if (search.claiming && (offer.fits || offer.idle))
             claim(heap, chunk, &offer, search.shape->arrival);
         if (offer.fits)
@@ -111,6 +160,26 @@ static bool find_room(struct heap *heap, struct search search)
     if (search.claiming)
         heap->claimed_headroom = size - min_size(idle, size);
     return true;
+}
+
+/* A place is a slot, or a run whose holes the headroom covers. The last is the whole range. */
+static bool find_room_in_range(struct heap *heap, struct search search)
+{
+    struct chunk *chunk = &heap->range->chunk;
+    size_t headroom = search.budget - heap->total_bytes;
+    struct offer offer = offer_of(chunk, &search, headroom);
+    if (!offer.fits && fits_after_unmapping(heap->range, &search, headroom) && is_wanted(&search))
+        offer = (struct offer){.fits = true, .end = chunk->size, .missing = headroom};
+    if (offer.fits && search.claiming) {
+        claim(heap, chunk, &offer, search.shape->arrival);
+        heap->claimed_headroom = round_up(offer.missing, PIECE_BYTES);
+    }
+    return offer.fits;
+}
+
+static bool find_room(struct heap *heap, struct search search)
+{
+    return heap->range ? find_room_in_range(heap, search) : find_room_in_chunks(heap, search);
 }
 
 bool pp_forecast_room(struct heap *heap, const struct shape *shape, uint64_t staying, size_t budget)

@@ -7,7 +7,7 @@
 
 /*
  * Whether the shape could be served if every block came back, except those with one of the state
- * bits in staying. That is from a slot or a run, or by replacing idle chunks within the budget.
+ * bits in staying. That is from a slot or a run, or by replacing idle memory within the budget.
  * May visit every block, so it is for requests that have met the budget.
  */
 bool pp_forecast_room(struct heap *heap, const struct shape *shape, uint64_t staying,

@@ -1,113 +1,32 @@
 #include "arena/heap.h"
 
 #include "arena/address_map.h"
-#include "arena/size_class.h"
+#include "arena/runs.h"
 #include "base/error.h"
 
-#include <stdlib.h>
 #include <string.h>
-
-struct descriptor_batch {
-    struct descriptor_batch *next;
-    struct extent extents[31];
-};
 
 /* Every static function here needs the heap's lock. */
 
-static void put_descriptor(struct heap *heap, struct extent *extent)
-{
-    extent->above = heap->spare_descriptors;
-    heap->spare_descriptors = extent;
-}
-
-static struct extent *get_descriptor(struct heap *heap)
-{
-    struct extent *extent = heap->spare_descriptors;
-    heap->spare_descriptors = extent->above;
-    return extent;
-}
-
-/* An aligned take can split twice. */
-static pinpool_status ensure_two_descriptors(struct heap *heap)
-{
-    if (heap->spare_descriptors && heap->spare_descriptors->above)
-        return PINPOOL_OK;
-    struct descriptor_batch *batch = aligned_alloc(CACHE_LINE, sizeof *batch);
-    if (!batch)
-        return FAIL_NO_METADATA();
-    memset(batch, 0, sizeof *batch);
-    batch->next = heap->batches;
-    heap->batches = batch;
-    heap->metadata_bytes += sizeof *batch;
-    for (size_t i = 0; i < ARRAY_LENGTH(batch->extents); i++) {
-        batch->extents[i].block.pool = heap->pool;
-        batch->extents[i].block.size_class = LARGE_CLASS;
-        put_descriptor(heap, &batch->extents[i]);
-    }
-    return PINPOOL_OK;
-}
-
-static void place(struct extent *extent, struct chunk *chunk, size_t offset, size_t capacity)
-{
-    extent->chunk = chunk;
-    extent->block.capacity = capacity;
-    block_place(&extent->block, chunk->base + offset,
-                chunk->device_base ? chunk->device_base + offset : NULL);
-}
-
-static void add_free(struct heap *heap, struct extent *extent)
-{
-    extent->is_free = true;
-    heap->free_bytes += extent->block.capacity;
-    pp_extent_index_insert(&heap->free_runs, extent);
-}
-
-static void remove_free(struct heap *heap, struct extent *extent)
-{
-    pp_extent_index_remove(&heap->free_runs, extent);
-    heap->free_bytes -= extent->block.capacity;
-    extent->is_free = false;
-}
-
-/* The lower part keeps its descriptor here and in a merge, so chunk->first never changes. */
-static struct extent *split(struct heap *heap, struct extent *lower, size_t lower_size)
-{
-    struct extent *upper = get_descriptor(heap);
-    size_t offset = (size_t)(block_base(&lower->block) - lower->chunk->base) + lower_size;
-    place(upper, lower->chunk, offset, lower->block.capacity - lower_size);
-    upper->is_free = false;
-    upper->below = lower;
-    upper->above = lower->above;
-    if (upper->above)
-        upper->above->below = upper;
-    lower->above = upper;
-    lower->block.capacity = lower_size;
-    return upper;
-}
-
-static void merge_with_above(struct heap *heap, struct extent *lower)
-{
-    struct extent *upper = lower->above;
-    lower->block.capacity += upper->block.capacity;
-    lower->above = upper->above;
-    if (lower->above)
-        lower->above->below = lower;
-    put_descriptor(heap, upper);
-}
-
 static struct extent *carve(struct heap *heap, struct extent *run, const struct shape *shape)
 {
-    remove_free(heap, run);
+    pp_runs_remove_free(heap, run);
     size_t padding = extent_padding(run, shape);
     if (padding) {
         struct extent *skipped = run;
-        run = split(heap, skipped, padding);
-        add_free(heap, skipped);
+        run = pp_runs_split(heap, skipped, padding);
+        pp_runs_add_free(heap, skipped);
     }
     size_t pages = round_up(shape->size, PAGE_BYTES);
     if (run->block.capacity > pages)
-        add_free(heap, split(heap, run, pages));
+        pp_runs_add_free(heap, pp_runs_split(heap, run, pages));
     return run;
+}
+
+static void note_use(const struct extent *extent)
+{
+    size_t first = extent_start(extent) / GRANULE_BYTES;
+    memset(&extent->chunk->ages[first], 0, (extent_end(extent) - 1) / GRANULE_BYTES - first + 1);
 }
 
 static bool is_idle(const struct chunk *chunk)
@@ -132,11 +51,7 @@ void pp_heap_init(struct heap *heap, void *pool)
 
 void pp_heap_destroy(struct heap *heap)
 {
-    while (heap->batches) {
-        struct descriptor_batch *batch = heap->batches;
-        heap->batches = batch->next;
-        free(batch);
-    }
+    pp_runs_free_descriptors(heap);
     pp_lock_destroy(&heap->lock);
 }
 
@@ -145,13 +60,9 @@ pinpool_status pp_heap_prepare_chunk(struct heap *heap, struct chunk *chunk)
     if (!pp_map_prepare(chunk->base, chunk->size))
         return FAIL_NO_METADATA();
     lock_acquire(&heap->lock);
-    pinpool_status status = ensure_two_descriptors(heap);
-    if (status == PINPOOL_OK) {
-        chunk->first = get_descriptor(heap);
-        chunk->first->below = NULL;
-        chunk->first->above = NULL;
-        place(chunk->first, chunk, 0, chunk->size);
-    }
+    pinpool_status status = pp_runs_prepare(heap);
+    if (status == PINPOOL_OK)
+        pp_runs_cover(heap, chunk);
     lock_release(&heap->lock);
     return status;
 }
@@ -165,7 +76,7 @@ void pp_heap_attach(struct heap *heap, struct chunk *chunk)
         before = before->prev;
     list_push_front(before, &chunk->link);
     heap->total_bytes += chunk->size;
-    add_free(heap, chunk->first);
+    pp_runs_add_free(heap, chunk->first);
     lock_release(&heap->lock);
 }
 
@@ -195,7 +106,7 @@ void pp_heap_detach_idle(struct heap *heap, size_t keep_bytes, struct list *deta
         if (chunk->size <= keep_bytes) {
             keep_bytes -= chunk->size;
         } else {
-            remove_free(heap, chunk->first);
+            pp_runs_remove_free(heap, chunk->first);
             detach(heap, chunk, detached);
         }
     }
@@ -215,7 +126,7 @@ void pp_heap_detach_all(struct heap *heap, struct list *detached)
 void pp_heap_forget_chunk(struct heap *heap, struct chunk *chunk)
 {
     lock_acquire(&heap->lock);
-    put_descriptor(heap, chunk->first);
+    pp_runs_forget(heap, chunk->first);
     lock_release(&heap->lock);
 }
 
@@ -223,7 +134,7 @@ pinpool_status pp_heap_take(struct heap *heap, const struct shape *shape, struct
 {
     lock_acquire(&heap->lock);
     struct extent *run = pp_extent_index_best_fit(&heap->free_runs, shape);
-    pinpool_status status = run ? ensure_two_descriptors(heap) : PINPOOL_OK;
+    pinpool_status status = run ? pp_runs_prepare(heap) : PINPOOL_OK;
     *extent = run && status == PINPOOL_OK ? carve(heap, run, shape) : NULL;
     lock_release(&heap->lock);
     return status;
@@ -233,16 +144,18 @@ void pp_heap_give(struct heap *heap, struct extent *extent)
 {
     lock_acquire(&heap->lock);
     STORE_RELAXED(&extent->slab, NULL);
+    if (extent->chunk->ages)
+        note_use(extent);
     if (extent->above && extent->above->is_free) {
-        remove_free(heap, extent->above);
-        merge_with_above(heap, extent);
+        pp_runs_remove_free(heap, extent->above);
+        pp_runs_merge_with_above(heap, extent);
     }
     if (extent->below && extent->below->is_free) {
         extent = extent->below;
-        remove_free(heap, extent);
-        merge_with_above(heap, extent);
+        pp_runs_remove_free(heap, extent);
+        pp_runs_merge_with_above(heap, extent);
     }
-    add_free(heap, extent);
+    pp_runs_add_free(heap, extent);
     lock_release(&heap->lock);
 }
 

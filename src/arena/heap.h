@@ -12,9 +12,12 @@
 
 #include <pinpool.h>
 
+struct range;
+
 struct heap {
     struct lock lock; /* RANK_HEAP: guards the rest, and the chunks and extents */
     struct list chunks;
+    struct range *range; /* if that is the one chunk */
     struct extent_index free_runs;
     size_t total_bytes;
     size_t free_bytes;

@@ -1,76 +1,97 @@
 #include "base/cgroup.h"
 
+#include "base/files.h"
 #include "base/util.h"
 
-#include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-struct hierarchy {
-    const char *mount;
-    const char *limit_file;
+/* One line of /proc/self/cgroup, and the tightest limit found so far. */
+struct search {
+    const char *root;
+    bool is_version_1;
+    const char *group;
+    size_t limit;
 };
 
-static const struct hierarchy version_1 = {"/sys/fs/cgroup/memory", "memory.limit_in_bytes"};
-static const struct hierarchy version_2 = {"/sys/fs/cgroup", "memory.max"};
-
-static FILE *open_in(const char *root, const char *mount, const char *group, const char *name)
+static bool lists(const char *words, const char *word)
 {
-    char path[PATH_MAX];
-    int length = snprintf(path, sizeof path, "%s%s%s/%s", root, mount, group, name);
-    return length > 0 && (size_t)length < sizeof path ? fopen(path, "re") : NULL;
+    size_t length = strlen(word);
+    for (const char *at = words; at; at = strchr(at, ',')) {
+        at += *at == ',';
+        if (strncmp(at, word, length) == 0 && (at[length] == ',' || at[length] == '\0'))
+            return true;
+    }
+    return false;
 }
 
-static size_t own_limit(const char *root, const struct hierarchy *hierarchy, const char *group)
+/* "max" reads as 0, and version 1 writes "no limit" as nearly 2^63. */
+static void read_limit(char *line, void *context)
 {
-    FILE *file = open_in(root, hierarchy->mount, group, hierarchy->limit_file);
-    if (!file)
-        return SIZE_MAX;
-    char text[32];
-    /* "max" reads as 0. */
-    size_t limit = fgets(text, sizeof text, file) ? strtoull(text, NULL, 10) : 0;
-    (void)fclose(file);
-    return limit ? limit : SIZE_MAX;
+    struct search *search = context;
+    size_t limit = strtoull(line, NULL, 10);
+    if (limit > 0 && limit < (size_t)1 << 62)
+        search->limit = min_size(search->limit, limit);
+}
+
+/* In version 1 this covers the ancestors that a container cannot see. */
+static void read_inherited_limit(char *line, void *search)
+{
+    if (strcmp(strsep(&line, " "), "hierarchical_memory_limit") == 0 && line)
+        read_limit(line, search);
 }
 
 /* A container may see only the top of its path, so a missing level is no reason to stop. */
-static size_t tightest_limit(const char *root, const struct hierarchy *hierarchy, char *group)
+static void read_upward(struct search *search, const char *mount, const char *group)
 {
-    size_t limit = own_limit(root, hierarchy, group);
-    for (char *slash = strrchr(group, '/'); slash; slash = strrchr(group, '/')) {
-        *slash = '\0';
-        limit = min_size(limit, own_limit(root, hierarchy, group));
+    const char *file = search->is_version_1 ? "memory.limit_in_bytes" : "memory.max";
+    for (int length = (int)strlen(group); length >= 0; length--) {
+        if (group[length] != '/' && group[length] != '\0')
+            continue;
+        pp_read_lines(read_limit, search, "%s%s%.*s/%s", search->root, mount, length, group, file);
+        if (search->is_version_1)
+            pp_read_lines(read_inherited_limit, search, "%s%s%.*s/memory.stat", search->root, mount,
+                          length, group);
     }
-    return limit;
+}
+
+/* A line is "ID PARENT DEVICE TOP MOUNT ... - TYPE SOURCE OPTIONS". The mount shows TOP and below.
+ */
+static void read_mount(char *line, void *context)
+{
+    struct search *search = context;
+    char *rest = strstr(line, search->is_version_1 ? " - cgroup " : " - cgroup2 ");
+    if (!rest || (search->is_version_1 && !lists(strrchr(rest, ' ') + 1, "memory")))
+        return;
+    for (int skipped = 0; skipped < 3; skipped++)
+        (void)strsep(&line, " ");
+    const char *top = strsep(&line, " ");
+    const char *mount = strsep(&line, " ");
+    if (!mount)
+        return;
+    size_t length = strcmp(top, "/") == 0 ? 0 : strlen(top);
+    const char *group = search->group;
+    if (strncmp(group, top, length) == 0 && (group[length] == '/' || group[length] == '\0'))
+        read_upward(search, mount, group + length);
 }
 
 /* A line is "ID:CONTROLLERS:PATH", with no controllers in version 2. */
-static size_t limit_for_line(const char *root, char *line)
+static void read_group(char *line, void *context)
 {
+    struct search *search = context;
     (void)strsep(&line, ":");
-    char *controllers = strsep(&line, ":");
-    char *group = strsep(&line, "\n");
-    if (!group)
-        return SIZE_MAX;
-    if (*controllers == '\0')
-        return tightest_limit(root, &version_2, group);
-    while (controllers) {
-        if (strcmp(strsep(&controllers, ","), "memory") == 0)
-            return tightest_limit(root, &version_1, group);
-    }
-    return SIZE_MAX;
+    const char *controllers = strsep(&line, ":");
+    if (!line || (*controllers && !lists(controllers, "memory")))
+        return;
+    search->is_version_1 = *controllers;
+    search->group = line;
+    read_upward(search, search->is_version_1 ? "/sys/fs/cgroup/memory" : "/sys/fs/cgroup", line);
+    pp_read_lines(read_mount, search, "%s/proc/self/mountinfo", search->root);
 }
 
 size_t pp_cgroup_memory_limit(const char *root)
 {
-    FILE *groups = open_in(root, "/proc", "/self", "cgroup");
-    if (!groups)
-        return SIZE_MAX;
-    size_t limit = SIZE_MAX;
-    char line[PATH_MAX];
-    while (fgets(line, sizeof line, groups))
-        limit = min_size(limit, limit_for_line(root, line));
-    (void)fclose(groups);
-    return limit;
+    struct search search = {.root = root, .limit = SIZE_MAX};
+    pp_read_lines(read_group, &search, "%s/proc/self/cgroup", root);
+    return search.limit;
 }

@@ -1,10 +1,10 @@
 #include "base/host.h"
 
 #include "base/cgroup.h"
+#include "base/thread.h"
 #include "base/util.h"
 
 #include <ctype.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -54,35 +54,34 @@ static unsigned count_from_slurm(const char *name)
 }
 
 /* The innermost launcher comes first: torchrun is often one Slurm task. */
-static unsigned ranks_on_host(void)
+static void find_ranks(struct host_facts *facts)
 {
-    unsigned ranks = count_from_environment("LOCAL_WORLD_SIZE");
-    if (!ranks)
-        ranks = count_from_environment("OMPI_COMM_WORLD_LOCAL_SIZE");
-    if (!ranks)
-        ranks = count_from_slurm("SLURM_STEP_TASKS_PER_NODE");
-    if (!ranks)
-        ranks = count_from_environment("SLURM_NTASKS_PER_NODE");
-    if (!ranks)
-        ranks = count_from_slurm("SLURM_TASKS_PER_NODE");
-    return ranks ? ranks : 1;
-}
-
-static unsigned usable_cpus(void)
-{
-    cpu_set_t set;
-    /* This fails on a host with more processors than the set can name. */
-    if (sched_getaffinity(0, sizeof set, &set) != 0)
-        return CPU_SETSIZE;
-    return (unsigned)CPU_COUNT(&set);
+    static const struct {
+        const char *variable;
+        unsigned (*read)(const char *variable);
+    } launchers[] = {
+        {"LOCAL_WORLD_SIZE", count_from_environment},
+        {"OMPI_COMM_WORLD_LOCAL_SIZE", count_from_environment},
+        {"SLURM_STEP_TASKS_PER_NODE", count_from_slurm},
+        {"SLURM_NTASKS_PER_NODE", count_from_environment},
+        {"SLURM_TASKS_PER_NODE", count_from_slurm},
+    };
+    for (size_t i = 0; i < ARRAY_LENGTH(launchers) && !facts->ranks_from; i++) {
+        unsigned ranks = launchers[i].read(launchers[i].variable);
+        facts->ranks = ranks ? ranks : 1;
+        facts->ranks_from = ranks ? launchers[i].variable : NULL;
+    }
 }
 
 struct host_facts pp_host_facts(const char *root)
 {
-    size_t ram = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
-    return (struct host_facts){
-        .memory = min_size(ram, pp_cgroup_memory_limit(root)),
-        .ranks = ranks_on_host(),
-        .cpus = usable_cpus(),
+    struct host_facts facts = {
+        .ram = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE),
+        .cgroup_limit = pp_cgroup_memory_limit(root),
+        .cpus = pp_usable_cpus(),
+        .numa = pp_numa_facts(root),
     };
+    facts.memory = min_size(facts.ram, facts.cgroup_limit);
+    find_ranks(&facts);
+    return facts;
 }

@@ -2,12 +2,16 @@
 #ifndef PINPOOL_BASE_HOST_H
 #define PINPOOL_BASE_HOST_H
 
-#include <stddef.h>
+#include "base/numa.h"
 
 struct host_facts {
-    size_t memory;  /* the lesser of RAM and the cgroup's limit */
-    unsigned ranks; /* processes of this job on this host; 1 if no launcher says */
+    size_t ram;
+    size_t cgroup_limit;    /* SIZE_MAX if there is none */
+    size_t memory;          /* the lesser of the two */
+    unsigned ranks;         /* processes of this job on this host; 1 if no launcher says */
+    const char *ranks_from; /* the variable that says so, or NULL */
     unsigned cpus;
+    struct numa_facts numa;
 };
 
 /* root is put before every path under /proc and /sys: "" except in tests. */

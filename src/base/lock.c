@@ -20,6 +20,15 @@ void pp_lock_destroy(struct lock *lock)
     pthread_mutex_destroy(&lock->mutex);
 }
 
+void pp_condition_init(pthread_cond_t *condition)
+{
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(condition, &attributes);
+    pthread_condattr_destroy(&attributes);
+}
+
 static void relax_processor(void)
 {
 #if defined(__x86_64__)

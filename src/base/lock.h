@@ -30,6 +30,7 @@ enum lock_rank {
     RANK_ARENA,
     RANK_HEAP,
     RANK_WAITERS,
+    RANK_DECAY,
     RANK_MAP,
 };
 
@@ -60,6 +61,8 @@ void pp_lock_check_before_cuda_call(void);
 
 void pp_lock_init(struct lock *lock, enum lock_rank rank);
 void pp_lock_destroy(struct lock *lock);
+/* Its timeouts are on the monotonic clock. */
+void pp_condition_init(pthread_cond_t *condition);
 
 static inline void lock_acquire(struct lock *lock)
 {

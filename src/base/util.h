@@ -55,6 +55,11 @@ static inline size_t round_up(size_t value, size_t unit)
     return (value + unit - 1) & ~(unit - 1);
 }
 
+static inline size_t round_down(size_t value, size_t unit)
+{
+    return value & ~(unit - 1);
+}
+
 /* How far address lies below the next multiple of alignment. */
 static inline size_t padding_to(const void *address, size_t alignment)
 {

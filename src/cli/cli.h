@@ -3,10 +3,29 @@
 #define PINPOOL_CLI_CLI_H
 
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 #include <pinpool.h>
 #include <stdbool.h>
+#include <time.h>
 
 #define MIB ((size_t)1 << 20)
+
+static inline double mebibytes(uint64_t bytes)
+{
+    return (double)bytes / (double)MIB;
+}
+
+static inline double seconds_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
+static inline bool runtime_is_simulated(void)
+{
+    return dlsym(RTLD_DEFAULT, "pinpool_sim") != NULL;
+}
 
 enum outcome {
     SUCCEEDED = 0,
@@ -27,6 +46,12 @@ enum outcome check_pool(pinpool_status status);
 void progress_show(uint64_t done, uint64_t total);
 void progress_clear(void);
 
+/* These complain of a value that they do not accept. */
+enum outcome parse_size(const char *flag, const char *text, size_t *size);
+enum outcome parse_device(const char *text, int *device);
+enum outcome refuse_device(int device, int count);
+
+enum outcome info_command(int argc, char **argv);
 enum outcome stage_command(int argc, char **argv);
 
 #endif

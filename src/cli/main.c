@@ -8,6 +8,7 @@
 static const char usage[] =
     "Usage: pinpool COMMAND [OPTION]...\n"
     "\n"
+    "  info        describe the GPUs, the sources and the limits of this host\n"
     "  stage FILE  stream a file to the GPU through the pool, and verify it\n"
     "  --version   print the library's version\n"
     "  --help      print this; \"pinpool COMMAND --help\" says more\n";
@@ -18,6 +19,8 @@ static enum outcome run(int argc, char **argv)
         (void)fputs(usage, stderr);
         return FAILED_USAGE;
     }
+    if (strcmp(argv[1], "info") == 0)
+        return info_command(argc - 1, argv + 1);
     if (strcmp(argv[1], "stage") == 0)
         return stage_command(argc - 1, argv + 1);
     if (strcmp(argv[1], "--version") == 0)

@@ -2,10 +2,7 @@
 #include "report.h"
 
 #include <getopt.h>
-#include <limits.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 static const char help[] =
     "Usage: pinpool stage [OPTION]... FILE\n"
@@ -32,38 +29,11 @@ struct arguments {
     bool help;
 };
 
-/* Asks the library, so that a size is written here exactly as it is in a pool's options. */
-static enum outcome parse_batch_size(const char *text, size_t *size)
-{
-    char options[128];
-    int length = snprintf(options, sizeof options, "source=pageable,max_pinned=%s", text);
-    pinpool_pool *pool = NULL;
-    pinpool_stats stats = {0};
-    bool valid = (size_t)length < sizeof options && !strpbrk(text, ",;\r\n") &&
-                 pinpool_create(options, &pool) == PINPOOL_OK &&
-                 pinpool_get_stats(pool, &stats, sizeof stats) == PINPOOL_OK;
-    (void)pinpool_destroy(pool);
-    *size = stats.max_pinned_bytes;
-    return valid ? SUCCEEDED
-                 : complain(FAILED_USAGE, "--batch takes a size above 0, such as 8M, not \"%s\"",
-                            text);
-}
-
-static enum outcome parse_device(const char *text, int *device)
-{
-    char *end;
-    long number = strtol(text, &end, 10);
-    if (end == text || *end || number < 0 || number > INT_MAX)
-        return complain(FAILED_USAGE, "--device takes a GPU's number, not \"%s\"", text);
-    *device = (int)number;
-    return SUCCEEDED;
-}
-
 static enum outcome parse_option(int option, struct arguments *arguments)
 {
     switch (option) {
     case 'b':
-        return parse_batch_size(optarg, &arguments->batch_size);
+        return parse_size("--batch", optarg, &arguments->batch_size);
     case 'd':
         return parse_device(optarg, &arguments->device);
     case 'p':
@@ -108,8 +78,7 @@ static enum outcome select_device(int device)
                         "runs this command on a simulated one",
                         cudaGetErrorString(error));
     if (device >= count)
-        return complain(FAILED_GPU, "there is no GPU %d: %d visible, numbered from 0", device,
-                        count);
+        return refuse_device(device, count);
     return check_cuda(cudaSetDevice(device), "use the GPU");
 }
 

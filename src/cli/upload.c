@@ -1,11 +1,9 @@
 #include "upload.h"
 
-#include <dlfcn.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 /* The input passes through this much device memory, so its size is not limited by the GPU's. */
 #define WINDOW_SIZE (256 * MIB)
@@ -22,13 +20,6 @@ struct job {
 static size_t lesser(size_t a, size_t b)
 {
     return a < b ? a : b;
-}
-
-static double seconds_now(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
 
 static enum outcome read_and_copy(const struct job *job, void *batch, size_t offset, size_t size)
@@ -189,7 +180,7 @@ static enum outcome describe_device(struct upload_result *result)
         error = cudaGetDeviceProperties(&properties, device);
     if (error == cudaSuccess)
         (void)snprintf(result->device_name, sizeof result->device_name, "%s", properties.name);
-    result->simulated = dlsym(RTLD_DEFAULT, "pinpool_sim") != NULL;
+    result->simulated = runtime_is_simulated();
     return check_cuda(error, "describe the GPU");
 }
 
@@ -205,6 +196,8 @@ enum outcome upload_all(struct input *input, pinpool_pool *pool, size_t batch_si
         outcome = upload_windows(&job, result);
     if (outcome == SUCCEEDED)
         outcome = check_pool(pinpool_get_stats(pool, &result->stats, sizeof result->stats));
+    if (outcome == SUCCEEDED)
+        outcome = check_pool(pinpool_describe(pool, &result->pool, sizeof result->pool));
     result->batch_size = job.batch_size;
     if (job.stream)
         (void)cudaStreamDestroy(job.stream);

@@ -13,6 +13,7 @@ struct upload_result {
     size_t batch_size;
     double seconds[METHODS];
     pinpool_stats stats;
+    pinpool_description pool;
 };
 
 /* Uploads all of the input to the current device, once by each method. */

@@ -27,7 +27,7 @@ static pinpool_status first_device_in_use(int *ordinal)
     return status;
 }
 
-static pinpool_status choose_device(int *ordinal)
+pinpool_status pp_gpu_choose_device(int *ordinal)
 {
     CUcontext current = NULL;
     pinpool_status status = CHECKED(CtxGetCurrent, &current);
@@ -52,12 +52,34 @@ pinpool_status pp_gpu_check_device(int ordinal)
     return status;
 }
 
+pinpool_status pp_driver_require(CUdevice_attribute attribute, const char *source,
+                                 const char *feature)
+{
+    int count = 0;
+    pinpool_status status = CHECKED(DeviceGetCount, &count);
+    for (int ordinal = 0; ordinal < count && status == PINPOOL_OK; ordinal++) {
+        int has = 0;
+        status = CHECKED(DeviceGetAttribute, &has, attribute, ordinal);
+        if (status == PINPOOL_OK && !has)
+            return FAIL(PINPOOL_ERR_UNSUPPORTED,
+                        "source=%s: the driver has no %s on GPU %d; use source=auto", source,
+                        feature, ordinal);
+    }
+    return status;
+}
+
+int pp_gpu_numa_node(int ordinal)
+{
+    /* CUDA 12.2 named this, and the headers may be older. So may the driver, which then fails. */
+    const CUdevice_attribute host_numa_id = (CUdevice_attribute)134;
+    int node;
+    return DRIVER(DeviceGetAttribute, &node, host_numa_id, ordinal) == CUDA_SUCCESS ? node : -1;
+}
+
 pinpool_status pp_gpu_open_device(int ordinal, struct gpu_device *device)
 {
-    pinpool_status status = ordinal == GPU_ANY_DEVICE ? choose_device(&ordinal) : PINPOOL_OK;
     CUcontext context = NULL;
-    if (status == PINPOOL_OK)
-        status = CHECKED(DevicePrimaryCtxRetain, &context, ordinal);
+    pinpool_status status = CHECKED(DevicePrimaryCtxRetain, &context, ordinal);
     if (status != PINPOOL_OK)
         return status;
     unsigned long long id = 0;

@@ -23,6 +23,7 @@ static const struct {
     ENTRY(Init),
     ENTRY(GetErrorString),
     ENTRY(DeviceGetCount),
+    ENTRY(DeviceGetAttribute),
     ENTRY(DevicePrimaryCtxGetState),
     ENTRY(DevicePrimaryCtxRetain),
     ENTRY(DevicePrimaryCtxRelease),
@@ -44,6 +45,13 @@ static const struct {
     ENTRY(EventDestroy),
     ENTRY(EventRecord),
     ENTRY(EventQuery),
+    ENTRY(MemAddressReserve),
+    ENTRY(MemAddressFree),
+    ENTRY(MemCreate),
+    ENTRY(MemRelease),
+    ENTRY(MemMap),
+    ENTRY(MemUnmap),
+    ENTRY(MemSetAccess),
 };
 
 _Static_assert(ARRAY_LENGTH(entries) * sizeof(void *) == sizeof(struct driver),

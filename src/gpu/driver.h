@@ -13,6 +13,7 @@ struct driver {
     CUresult (*Init)(unsigned);
     CUresult (*GetErrorString)(CUresult, const char **);
     CUresult (*DeviceGetCount)(int *);
+    CUresult (*DeviceGetAttribute)(int *, CUdevice_attribute, CUdevice);
     CUresult (*DevicePrimaryCtxGetState)(CUdevice, unsigned *, int *);
     CUresult (*DevicePrimaryCtxRetain)(CUcontext *, CUdevice);
     CUresult (*DevicePrimaryCtxRelease)(CUdevice);
@@ -35,6 +36,15 @@ struct driver {
     CUresult (*EventDestroy)(CUevent);
     CUresult (*EventRecord)(CUevent, CUstream);
     CUresult (*EventQuery)(CUevent);
+    CUresult (*MemAddressReserve)(CUdeviceptr *, size_t, size_t, CUdeviceptr, unsigned long long);
+    CUresult (*MemAddressFree)(CUdeviceptr, size_t);
+    CUresult (*MemCreate)(CUmemGenericAllocationHandle *, size_t, const CUmemAllocationProp *,
+                          unsigned long long);
+    CUresult (*MemRelease)(CUmemGenericAllocationHandle);
+    CUresult (*MemMap)(CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle,
+                       unsigned long long);
+    CUresult (*MemUnmap)(CUdeviceptr, size_t);
+    CUresult (*MemSetAccess)(CUdeviceptr, size_t, const CUmemAccessDesc *, size_t);
 };
 
 extern struct driver pp_driver;
@@ -66,6 +76,11 @@ struct driver_scope {
 pinpool_status pp_driver_enter(struct driver_scope *scope, CUcontext context);
 void pp_driver_leave(struct driver_scope *scope);
 
+/* UNSUPPORTED, naming the source and the feature, unless every GPU has the attribute. */
+pinpool_status pp_driver_require(CUdevice_attribute attribute, const char *source,
+                                 const char *feature);
+/* Gives NO_MEMORY, with its message. */
+pinpool_status pp_driver_refused_pin(size_t size);
 pinpool_status pp_driver_has_context(int ordinal, bool *has);
 /* True in the exit handlers that run after CUDA's own. What is left then goes with the process. */
 bool pp_driver_is_unloaded(void);

@@ -35,7 +35,10 @@ struct gpu_device {
 };
 
 pinpool_status pp_gpu_check_device(int ordinal);
-/* GPU_ANY_DEVICE is this thread's device, else the first that has a context, else the current. */
+/* This thread's device, else the first that has a context, else the current one. */
+pinpool_status pp_gpu_choose_device(int *ordinal);
+/* The host's node that is nearest to it, or -1. */
+int pp_gpu_numa_node(int ordinal);
 pinpool_status pp_gpu_open_device(int ordinal, struct gpu_device *device);
 void pp_gpu_close_device(struct gpu_device *device);
 /* If so, its work is over, and its events and pinned memory are gone. Never waits for a lock. */
@@ -46,8 +49,23 @@ pinpool_status pp_gpu_pin(const struct gpu_device *device, size_t size, void **h
                           void **device_pointer);
 /* Waits for all work on the device. */
 pinpool_status pp_gpu_unpin(const struct gpu_device *device, void *host);
+/* The same two, for memory that the caller has. */
+pinpool_status pp_gpu_check_registering(void);
+pinpool_status pp_gpu_register(const struct gpu_device *device, void *host, size_t size,
+                               void **device_pointer);
+pinpool_status pp_gpu_unregister(const struct gpu_device *device, void *host);
 /* Returns when no device that has a context can still touch host memory for earlier work. */
 void pp_gpu_quiesce(void);
+
+/* Address space, and pinned pieces of GRANULE_BYTES in it. The host and every GPU may use them. */
+pinpool_status pp_gpu_check_mapping(void);
+pinpool_status pp_gpu_reserve_range(size_t size, void **base);
+void pp_gpu_free_range(void *base, size_t size);
+/* After NO_MEMORY or UNSUPPORTED, another node might do. */
+pinpool_status pp_gpu_map_piece(void *piece, int node);
+/* Neither waits for the GPU. The second leaves the last error as it is. */
+pinpool_status pp_gpu_unmap(void *base, size_t size);
+void pp_gpu_undo_mapping(void *base, size_t size);
 
 /*
  * The default streams belong to the thread's context. For a thread that has none, this lends the

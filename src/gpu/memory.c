@@ -3,48 +3,104 @@
 
 #include "base/error.h"
 
-static pinpool_status pin_in_scope(size_t size, void **host, void **device_pointer)
+/* The two ways to pin. Registering takes *host, and allocating gives it. */
+struct route {
+    const char *pin_call;
+    cudaError_t (*pin)(void **host, size_t size);
+    const char *unpin_call;
+    cudaError_t (*unpin)(void *host);
+};
+
+static cudaError_t allocate(void **host, size_t size)
 {
-    cudaError_t error = cudaHostAlloc(host, size, cudaHostAllocPortable | cudaHostAllocMapped);
+    return cudaHostAlloc(host, size, cudaHostAllocPortable | cudaHostAllocMapped);
+}
+
+static cudaError_t enrol(void **host, size_t size)
+{
+    return cudaHostRegister(*host, size, cudaHostRegisterPortable | cudaHostRegisterMapped);
+}
+
+static const struct route allocating = {"cudaHostAlloc", allocate, "cudaFreeHost", cudaFreeHost};
+static const struct route registering = {"cudaHostRegister", enrol, "cudaHostUnregister",
+                                         cudaHostUnregister};
+
+pinpool_status pp_driver_refused_pin(size_t size)
+{
+    return FAIL(PINPOOL_ERR_NO_MEMORY,
+                "the driver refused to pin %s more of host memory (not GPU memory): the host is "
+                "short of RAM or limits pinning, as WSL does; set max_pinned below that limit",
+                BYTES(size));
+}
+
+static pinpool_status pin_in_scope(const struct route *route, size_t size, void **host,
+                                   void **device_pointer)
+{
+    cudaError_t error = route->pin(host, size);
     if (error == cudaErrorMemoryAllocation) {
         (void)cudaGetLastError();
-        return FAIL(PINPOOL_ERR_NO_MEMORY,
-                    "the driver refused to pin %s of host memory (not GPU memory): the host is "
-                    "short of RAM or limits pinning, as WSL does; set max_pinned below that limit",
-                    BYTES(size));
+        return pp_driver_refused_pin(size);
     }
     if (error != cudaSuccess)
-        return pp_runtime_failure(error, "cudaHostAlloc");
+        return pp_runtime_failure(error, route->pin_call);
     error = cudaHostGetDevicePointer(device_pointer, *host, 0);
     if (error == cudaSuccess)
         return PINPOOL_OK;
-    (void)cudaFreeHost(*host);
+    (void)route->unpin(*host);
     return pp_runtime_failure(error, "cudaHostGetDevicePointer");
 }
 
-pinpool_status pp_gpu_pin(const struct gpu_device *device, size_t size, void **host,
-                          void **device_pointer)
+static pinpool_status pin(const struct route *route, const struct gpu_device *device, size_t size,
+                          void **host, void **device_pointer)
 {
     struct driver_scope scope;
     pinpool_status status = pp_driver_enter(&scope, device->context);
     if (status != PINPOOL_OK)
         return status;
-    status = pin_in_scope(size, host, device_pointer);
+    status = pin_in_scope(route, size, host, device_pointer);
     pp_driver_leave(&scope);
     return status;
 }
 
-pinpool_status pp_gpu_unpin(const struct gpu_device *device, void *host)
+static pinpool_status unpin(const struct route *route, const struct gpu_device *device, void *host)
 {
     struct driver_scope scope;
     pinpool_status status = pp_driver_enter(&scope, device->context);
     if (status != PINPOOL_OK)
         return pp_driver_is_unloaded() ? PINPOOL_OK : status;
-    cudaError_t error = cudaFreeHost(host);
+    cudaError_t error = route->unpin(host);
     if (error != cudaSuccess)
-        status = pp_runtime_failure(error, "cudaFreeHost");
+        status = pp_runtime_failure(error, route->unpin_call);
     pp_driver_leave(&scope);
     return status;
+}
+
+pinpool_status pp_gpu_pin(const struct gpu_device *device, size_t size, void **host,
+                          void **device_pointer)
+{
+    return pin(&allocating, device, size, host, device_pointer);
+}
+
+pinpool_status pp_gpu_unpin(const struct gpu_device *device, void *host)
+{
+    return unpin(&allocating, device, host);
+}
+
+pinpool_status pp_gpu_check_registering(void)
+{
+    return pp_driver_require(CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED, "register",
+                             "cudaHostRegister");
+}
+
+pinpool_status pp_gpu_register(const struct gpu_device *device, void *host, size_t size,
+                               void **device_pointer)
+{
+    return pin(&registering, device, size, &host, device_pointer);
+}
+
+pinpool_status pp_gpu_unregister(const struct gpu_device *device, void *host)
+{
+    return unpin(&registering, device, host);
 }
 
 /* An unpin waits for the same work as cuCtxSynchronize, which ruins any open capture in any mode.

@@ -89,3 +89,26 @@ pinpool_status pinpool_get_stats(pinpool_pool *pool, pinpool_stats *stats, size_
     copy_struct(stats, stats_size, &now, sizeof now);
     return PINPOOL_OK;
 }
+
+pinpool_status pinpool_describe(pinpool_pool *pool, pinpool_description *description,
+                                size_t description_size)
+{
+    pinpool_status status = pool_check_owner(pool, __func__);
+    if (status == PINPOOL_OK)
+        status = check_struct(description, description_size, __func__);
+    if (status != PINPOOL_OK)
+        return status;
+    const struct source *source = &pool->supply.source;
+    const struct host_facts *host = &pool->host;
+    pinpool_description now = {
+        .source = pp_source_name(source->kind),
+        .device = source->has_device ? source->device.ordinal : -1,
+        .numa_node = source->placement.node,
+        .ram_bytes = host->ram,
+        .cgroup_limit_bytes = host->cgroup_limit == SIZE_MAX ? 0 : host->cgroup_limit,
+        .ranks = host->ranks,
+        .ranks_from = host->ranks_from,
+    };
+    copy_struct(description, description_size, &now, sizeof now);
+    return PINPOOL_OK;
+}

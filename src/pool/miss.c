@@ -112,10 +112,11 @@ static pinpool_status grow_once(struct request *request, struct growth *growth)
     /* The thread that held the lock may have pinned enough for both. */
     pinpool_status status = take_anywhere(request);
     if (!is_settled(request, status))
-        status = pp_supply_grow(supply, &request->shape, growth);
+        status = supply->ops->grow(supply, &request->shape, growth);
     if (growth->pinned)
         status = take_anywhere(request);
     lock_release(&supply->growth_lock);
+    pp_decay_watch(request->pool);
     return status;
 }
 

@@ -111,6 +111,25 @@ bool pp_parse_count(struct text text, unsigned most, unsigned *count)
     return read && text.start == text.end && number.scale == 1 && number.whole <= most;
 }
 
+bool pp_parse_time(struct text text, int64_t *milliseconds)
+{
+    static const struct {
+        const char *name;
+        size_t milliseconds;
+    } units[] = {{"ms", 1}, {"s", 1000}, {"min", 60000}, {"h", 3600000}};
+    struct decimal number;
+    if (!read_decimal(&text, &number))
+        return false;
+    text = pp_text_trim(text);
+    for (size_t i = 0; i < ARRAY_LENGTH(units); i++) {
+        wide total = times(&number, units[i].milliseconds);
+        *milliseconds = (int64_t)total;
+        if (pp_text_equals(text, units[i].name))
+            return total <= MAX_OPTION_SIZE;
+    }
+    return text.start == text.end && number.whole + number.fraction == 0; /* 0 needs no unit */
+}
+
 bool pp_parse_switch(struct text text, bool *on)
 {
     static const char *const words[] = {"off", "on", "false", "true", "no", "yes", "0", "1"};

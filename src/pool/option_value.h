@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 /* Far beyond any host, and low enough that sums and roundings of sizes cannot overflow. */
 #define MAX_OPTION_SIZE ((size_t)1 << 56)
@@ -21,6 +22,7 @@ bool pp_text_equals(struct text text, const char *word);
 /* Each takes trimmed text, and gives false if that is not wholly such a value. */
 bool pp_parse_size(struct text text, size_t hundred_percent, size_t *size);
 bool pp_parse_count(struct text text, unsigned most, unsigned *count);
+bool pp_parse_time(struct text text, int64_t *milliseconds);
 bool pp_parse_switch(struct text text, bool *on);
 
 #endif

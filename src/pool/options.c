@@ -48,6 +48,27 @@ static bool read_device(const struct reading *reading, struct text value)
     return valid;
 }
 
+static bool read_numa_node(const struct reading *reading, struct text value)
+{
+    unsigned node = 0;
+    bool valid = true;
+    if (pp_text_equals(value, "gpu")) {
+        reading->settings->numa_node = NODE_OF_GPU;
+    } else if (pp_text_equals(value, "any") || pp_text_equals(value, "-1")) {
+        reading->settings->numa_node = NO_NODE;
+    } else {
+        valid = pp_parse_count(value, MAX_NODES - 1, &node);
+        reading->settings->numa_node = (int)node;
+    }
+    return valid;
+}
+
+static bool read_decay(const struct reading *reading, struct text value)
+{
+    reading->settings->decay = DECAY_OFF;
+    return pp_text_equals(value, "off") || pp_parse_time(value, &reading->settings->decay);
+}
+
 static bool read_arenas(const struct reading *reading, struct text value)
 {
     unsigned *count = &reading->settings->arenas;
@@ -86,6 +107,8 @@ static const struct key {
     KEY(reserve, "a size, " SIZE_FORMS),
     KEY(source, "hostalloc, register, vmm, auto or pageable"),
     KEY(device, "a GPU's number, counted from 0"),
+    KEY(numa_node, "gpu, any, or a node's number"),
+    KEY(decay, "off, or a time with its unit (500ms, 10s, 2min)"),
     KEY(arenas, "a number from 1 to 256"),
     KEY(shrink_before_growth, "on or off"),
     KEY(debug, "on or off"),
@@ -132,6 +155,8 @@ struct settings pp_settings_default(const struct host_facts *host)
         .max_pinned = host->memory / 5 * 4 / host->ranks / PAGE_BYTES * PAGE_BYTES,
         .source = SOURCE_HOSTALLOC,
         .device = GPU_ANY_DEVICE,
+        .numa_node = NODE_OF_GPU,
+        .decay = 10000,
         .arenas = (unsigned)min_size(host->cpus, MAX_DEFAULT_ARENAS),
         .shrink_before_growth = true,
         .quarantine = 256 * MIB,

@@ -7,11 +7,15 @@
 
 enum { MAX_OPTIONS_LENGTH = 4096, MAX_ARENAS = 256 };
 
+#define DECAY_OFF ((int64_t)-1)
+
 struct settings {
     size_t max_pinned;
     size_t reserve;
     enum source_kind source;
     int device;
+    int numa_node;
+    int64_t decay; /* in milliseconds, or DECAY_OFF */
     unsigned arenas;
     bool shrink_before_growth;
     bool debug;

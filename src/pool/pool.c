@@ -11,7 +11,8 @@ unsigned pp_process;
 /* CUDA lets go of a destroyed executable's tokens on another thread, some 0.1 ms later. */
 #define GRAPH_GRACE_MS 200
 
-pinpool_status pp_pool_create(const struct settings *settings, pinpool_pool **result)
+pinpool_status pp_pool_create(const struct settings *settings, const struct host_facts *host,
+                              pinpool_pool **result)
 {
     pinpool_pool *pool = aligned_alloc(CACHE_LINE, sizeof *pool);
     if (!pool)
@@ -19,10 +20,11 @@ pinpool_status pp_pool_create(const struct settings *settings, pinpool_pool **re
     memset(pool, 0, sizeof *pool);
     pool->process = pp_process;
     pool->settings = *settings;
+    pool->host = *host;
     pinpool_status status = pp_arenas_init(&pool->arenas, settings->arenas, pool);
     if (status != PINPOOL_OK)
         goto free_pool;
-    status = pp_supply_init(&pool->supply, settings, &pool->arenas.heap);
+    status = pp_supply_init(&pool->supply, settings, host, &pool->arenas.heap);
     if (status != PINPOOL_OK)
         goto destroy_arenas;
     status = pp_supply_reserve(&pool->supply, settings->reserve);
@@ -31,6 +33,7 @@ pinpool_status pp_pool_create(const struct settings *settings, pinpool_pool **re
     pp_caches_init(&pool->caches, &pool->arenas, !settings->debug);
     pp_debug_init(&pool->debug, &pool->arenas, settings->quarantine, &pool->supply.source.lost);
     pp_waiters_init(&pool->waiters);
+    pp_decay_init(&pool->decay);
     pp_tracker_init(&pool->tracker, (struct retirer){pp_pool_end_use, pool},
                     (struct hold_watcher){pp_pool_begin_graph_use, pp_pool_end_graph_use, pool});
     *result = pool;
@@ -91,6 +94,7 @@ pinpool_status pp_pool_check_destroyable(pinpool_pool *pool)
 
 pinpool_status pp_pool_destroy(pinpool_pool *pool)
 {
+    pp_decay_destroy(&pool->decay);
     struct backoff backoff = {0};
     while (pp_tracker_poll(&pool->tracker))
         pp_backoff_pause(&backoff, NO_DEADLINE);

@@ -5,6 +5,7 @@
 #include "arena/thread_cache.h"
 #include "base/error.h"
 #include "pool/debug.h"
+#include "pool/decay.h"
 #include "pool/supply.h"
 #include "pool/waiters.h"
 #include "stream/tracker.h"
@@ -14,11 +15,13 @@ struct pinpool_pool {
     atomic_bool any_held_by_failure;
     struct cache_set caches;
     struct waiters waiters;
+    struct decay decay;
     struct arena_set arenas;
     struct tracker tracker;
     struct supply supply;
     struct debug debug; /* empty unless the settings turn it on */
     struct settings settings;
+    struct host_facts host;
 };
 
 /* Counts the forks between the first process and this one. Written only in a new child. */
@@ -49,7 +52,8 @@ static inline pinpool_status pool_check(pinpool_pool *pool, const char *call)
     return status;
 }
 
-pinpool_status pp_pool_create(const struct settings *settings, pinpool_pool **result);
+pinpool_status pp_pool_create(const struct settings *settings, const struct host_facts *host,
+                              pinpool_pool **result);
 pinpool_status pp_pool_check_destroyable(pinpool_pool *pool);
 /* Follows a successful check. The pool is gone whatever the status. */
 pinpool_status pp_pool_destroy(pinpool_pool *pool);

@@ -25,6 +25,7 @@ static void enter_child(void)
     pp_map_enter_child();
     pp_graph_holds_enter_child();
     pp_gpu_enter_child();
+    pp_decay_enter_child();
 }
 
 /* At load, because a fork that is under way ignores a handler that is added meanwhile. */
@@ -43,22 +44,22 @@ static pinpool_status begin_call(const char *call, pinpool_pool **pool)
 }
 
 static pinpool_status read_settings(const char *options, const char *environment,
-                                    struct settings *settings)
+                                    const struct host_facts *host, struct settings *settings)
 {
-    struct host_facts host = pp_host_facts("");
-    *settings = pp_settings_default(&host);
-    pinpool_status status = pp_settings_apply(settings, options, "options", &host);
+    *settings = pp_settings_default(host);
+    pinpool_status status = pp_settings_apply(settings, options, "options", host);
     if (status != PINPOOL_OK)
         return status;
-    return pp_settings_apply(settings, environment, "PINPOOL_CONF", &host);
+    return pp_settings_apply(settings, environment, "PINPOOL_CONF", host);
 }
 
 static pinpool_status create(const char *options, const char *environment, pinpool_pool **pool)
 {
+    struct host_facts host = pp_host_facts("");
     struct settings settings;
-    pinpool_status status = read_settings(options, environment, &settings);
+    pinpool_status status = read_settings(options, environment, &host, &settings);
     if (status == PINPOOL_OK)
-        status = pp_pool_create(&settings, pool);
+        status = pp_pool_create(&settings, &host, pool);
     if (status == PINPOOL_OK)
         pool_count++;
     return status;
@@ -77,7 +78,7 @@ static pinpool_status check_same_settings(const pinpool_pool *pool, const char *
     if (status != PINPOOL_OK || !options)
         return status;
     struct settings settings;
-    status = read_settings(options, getenv("PINPOOL_CONF"), &settings);
+    status = read_settings(options, getenv("PINPOOL_CONF"), &pool->host, &settings);
     if (status != PINPOOL_OK)
         return status;
     const char *key = pp_settings_difference(&settings, &pool->settings);

@@ -3,16 +3,19 @@
 
 #include "arena/address_map.h"
 
-static void notify_waiters(pinpool_pool *pool)
+/* Memory has come back, or is on its way. */
+static void announce(pinpool_pool *pool)
 {
     if (UNLIKELY(pool->waiters.count > 0))
         pp_waiters_notify(&pool->waiters);
+    if (UNLIKELY(pool->decay.asleep))
+        pp_decay_wake(&pool->decay);
 }
 
 /* A block cached just as a waiter arrives is not lost: every attempt drains the caches. */
 static ALWAYS_INLINE bool may_cache(const pinpool_pool *pool)
 {
-    return LOAD_RELAXED(&pool->waiters.count) == 0;
+    return (LOAD_RELAXED(&pool->waiters.count) | LOAD_RELAXED(&pool->decay.asleep)) == 0;
 }
 
 static void recycle(pinpool_pool *pool, struct thread_cache *cache, struct block *block)
@@ -23,7 +26,7 @@ static void recycle(pinpool_pool *pool, struct thread_cache *cache, struct block
         pp_arenas_give(&pool->arenas, block);
     else if (!cache_push(cache, block))
         pp_cache_overflow(&pool->caches, cache, block);
-    notify_waiters(pool);
+    announce(pool);
 }
 
 /* Where the bytes of a freed block count, while anything still keeps it. */
@@ -43,10 +46,12 @@ static ALWAYS_INLINE void change_state(pinpool_pool *pool, struct block *block,
         return;
     struct thread_cache *cache = caches_mine(&pool->caches);
     caches_count(&pool->caches, cache, counter_for(before), -size);
-    if (kept)
+    if (kept) {
         caches_count(&pool->caches, cache, counter_for(after), size);
-    else
+        announce(pool);
+    } else {
         recycle(pool, cache, block);
+    }
 }
 
 void pp_pool_end_use(void *pool, void *block, bool completed)
@@ -87,7 +92,7 @@ static NOINLINE pinpool_status finish_free(pinpool_pool *pool, struct block *blo
     struct thread_cache *cache = caches_mine(&pool->caches);
     if (state & (BLOCK_USES | BLOCK_HELD)) {
         caches_count(&pool->caches, cache, counter_for(state), size);
-        notify_waiters(pool);
+        announce(pool);
     } else {
         recycle(pool, cache, block);
     }

@@ -2,25 +2,45 @@
 
 #include "arena/address_map.h"
 #include "base/checkers.h"
-#include "base/clock.h"
 #include "base/error.h"
-#include "pool/chunk_policy.h"
 
-#include <stdlib.h>
-
-struct pinned_chunk {
-    struct chunk chunk;
-    struct mapping mapping;
-};
-
-static struct pinned_chunk *chunk_at(struct list *node)
+pinpool_status pp_supply_init(struct supply *supply, const struct settings *settings,
+                              const struct host_facts *host, struct heap *heap)
 {
-    return CONTAINER_OF(node, struct pinned_chunk, chunk.link);
+    *supply = (struct supply){
+        .heap = heap,
+        .budget = settings->max_pinned,
+        .shrink_before_growth = settings->shrink_before_growth,
+        .debug = settings->debug,
+    };
+    struct source_wish wish = {settings->source, settings->device, settings->numa_node};
+    pinpool_status status = pp_source_open(&supply->source, wish, &host->numa);
+    if (status != PINPOOL_OK)
+        return status;
+    supply->ops = supply->source.ops->maps_pieces ? &pp_range_supply : &pp_chunk_supply;
+    pp_lock_init(&supply->growth_lock, RANK_GROWTH);
+    return PINPOOL_OK;
 }
 
-static size_t headroom(const struct supply *supply)
+pinpool_status pp_supply_destroy(struct supply *supply)
 {
-    return supply->budget - supply->pinned_bytes;
+    pinpool_status status = supply->ops->release(supply);
+    pp_source_close(&supply->source);
+    pp_lock_destroy(&supply->growth_lock);
+    return status;
+}
+
+pinpool_status pp_supply_trim(struct supply *supply, size_t keep_bytes)
+{
+    return supply->ops->trim(supply, keep_bytes - min_size(keep_bytes, supply->reserved_bytes));
+}
+
+pinpool_status pp_supply_reserve(struct supply *supply, size_t bytes)
+{
+    pinpool_status status = pp_supply_check_size(supply, bytes);
+    if (status != PINPOOL_OK)
+        return status;
+    return supply->ops->reserve(supply, min_size(round_up(bytes, PAGE_BYTES), supply->budget));
 }
 
 static void raise_peak(struct supply *supply)
@@ -29,230 +49,6 @@ static void raise_peak(struct supply *supply)
     size_t peak = supply->peak_bytes;
     while (peak < pinned && !atomic_compare_exchange_weak(&supply->peak_bytes, &peak, pinned)) {
     }
-}
-
-/* Needs the growth lock. Adds one chunk, prepared but not attached, to chunks. */
-static pinpool_status pin_chunk(struct supply *supply, size_t size, size_t alignment,
-                                struct list *chunks)
-{
-    struct source *source = &supply->source;
-    struct pinned_chunk *pinned = malloc(sizeof *pinned);
-    if (!pinned)
-        return FAIL_NO_METADATA();
-    pinpool_status status = source->ops->pin(source, size, alignment, &pinned->mapping);
-    if (status == PINPOOL_OK) {
-        pinned->chunk = (struct chunk){
-            .base = pinned->mapping.base,
-            .device_base = pinned->mapping.device_base,
-            .size = pinned->mapping.size,
-        };
-        status = pp_heap_prepare_chunk(supply->heap, &pinned->chunk);
-        if (status != PINPOOL_OK)
-            (void)source->ops->unpin(source, &pinned->mapping);
-    }
-    if (status != PINPOOL_OK) {
-        free(pinned);
-        return status;
-    }
-    supply->pinned_bytes += pinned->chunk.size;
-    supply->total_bytes += pinned->chunk.size;
-    supply->pin_calls++;
-    raise_peak(supply);
-    list_push_back(chunks, &pinned->chunk.link);
-    return PINPOOL_OK;
-}
-
-/* Needs the growth lock. Halves *size while the driver refuses it, down to least. */
-static pinpool_status pin_at_most(struct supply *supply, size_t *size, size_t least,
-                                  size_t alignment, struct list *chunks)
-{
-    pinpool_status status = pin_chunk(supply, *size, alignment, chunks);
-    while (status == PINPOOL_ERR_NO_MEMORY && *size > least) {
-        *size = max_size(round_up(*size / 2, PAGE_BYTES), least);
-        status = pin_chunk(supply, *size, alignment, chunks);
-    }
-    return status;
-}
-
-static void attach_all(struct supply *supply, struct list *chunks, bool reserved)
-{
-    for (struct list *node; (node = list_pop_front(chunks));) {
-        struct chunk *chunk = &chunk_at(node)->chunk;
-        chunk->reserved = reserved;
-        if (supply->debug)
-            pp_checkers_forbid(chunk->base, chunk->size);
-        pp_heap_attach(supply->heap, chunk);
-    }
-}
-
-/* Leaves in chunks those that the driver refused to unpin. */
-static pinpool_status unpin_all(struct supply *supply, struct list *chunks)
-{
-    pinpool_status result = PINPOOL_OK;
-    struct list refused;
-    list_init(&refused);
-    for (struct list *node; (node = list_pop_front(chunks));) {
-        struct pinned_chunk *pinned = chunk_at(node);
-        /* First: afterwards the addresses may be somebody else's. */
-        pp_map_clear(pinned->chunk.base, pinned->chunk.size, supply->heap->pool);
-        if (supply->debug)
-            pp_checkers_allow(pinned->chunk.base, pinned->chunk.size);
-        pinpool_status status = supply->source.ops->unpin(&supply->source, &pinned->mapping);
-        if (status != PINPOOL_OK) {
-            result = status;
-            list_push_back(&refused, node);
-            continue;
-        }
-        supply->pinned_bytes -= pinned->chunk.size;
-        supply->unpin_calls++;
-        pp_heap_forget_chunk(supply->heap, &pinned->chunk);
-        free(pinned);
-    }
-    list_move_all(chunks, &refused);
-    return result;
-}
-
-pinpool_status pp_supply_unpin(struct supply *supply, struct list *chunks)
-{
-    pinpool_status status = unpin_all(supply, chunks);
-    attach_all(supply, chunks, false);
-    return status;
-}
-
-pinpool_status pp_supply_init(struct supply *supply, const struct settings *settings,
-                              struct heap *heap)
-{
-    *supply = (struct supply){
-        .heap = heap,
-        .budget = settings->max_pinned,
-        .shrink_before_growth = settings->shrink_before_growth,
-        .debug = settings->debug,
-    };
-    pinpool_status status = pp_source_open(&supply->source, settings->source, settings->device);
-    if (status == PINPOOL_OK)
-        pp_lock_init(&supply->growth_lock, RANK_GROWTH);
-    return status;
-}
-
-pinpool_status pp_supply_destroy(struct supply *supply)
-{
-    struct list chunks;
-    list_init(&chunks);
-    pp_heap_detach_all(supply->heap, &chunks);
-    pinpool_status status = unpin_all(supply, &chunks);
-    if (status != PINPOOL_OK) /* this is the last chance */
-        status = unpin_all(supply, &chunks);
-    for (struct list *node; (node = list_pop_front(&chunks));)
-        free(chunk_at(node));
-    pp_source_close(&supply->source);
-    pp_lock_destroy(&supply->growth_lock);
-    return status;
-}
-
-static bool should_shrink_first(const struct supply *supply, const struct shape *shape,
-                                const struct growth *growth, size_t idle)
-{
-    if (headroom(supply) < shape->size)
-        return headroom(supply) + idle >= shape->size;
-    return supply->shrink_before_growth && idle > MAX_IDLE_BEFORE_GROWTH &&
-           !(growth->uses_in_flight && supply->source.ops->unpin_waits_for_gpu);
-}
-
-/* False if there is nothing that this request may unpin. */
-static bool name_surplus(struct supply *supply, struct growth *growth)
-{
-    if (growth->may_unpin)
-        pp_heap_detach_idle(supply->heap, 0, &growth->surplus);
-    LIST_FOR_EACH (node, &growth->surplus)
-        growth->largest_released = max_size(growth->largest_released, chunk_at(node)->chunk.size);
-    return !list_is_empty(&growth->surplus);
-}
-
-pinpool_status pp_supply_grow(struct supply *supply, const struct shape *shape,
-                              struct growth *growth)
-{
-    struct idle_chunks idle = pp_heap_idle(supply->heap);
-    if (should_shrink_first(supply, shape, growth, idle.bytes) && name_surplus(supply, growth))
-        return PINPOOL_OK;
-    size_t room = headroom(supply);
-    if (heap_claim_binds(supply->heap, shape))
-        room -= min_size(room, supply->heap->claimed_headroom);
-    if (growth->overtaking)
-        room = min_size(room, round_up(shape->size, GRANULE_BYTES));
-    if (room < shape->size)
-        return PINPOOL_OK;
-    struct chunk_history history = {
-        .pinned = supply->pinned_bytes,
-        .released = growth->largest_released,
-        .stranded = idle.bytes > MAX_IDLE_BEFORE_GROWTH ? min_size(idle.largest, shape->size) : 0,
-    };
-    size_t size = min_size(pp_chunk_size_for(shape->size, history), room);
-    struct list chunks;
-    list_init(&chunks);
-    pinpool_status status =
-        pin_at_most(supply, &size, round_up(shape->size, PAGE_BYTES), shape->alignment, &chunks);
-    attach_all(supply, &chunks, false);
-    growth->pinned = status == PINPOOL_OK;
-    return status == PINPOOL_ERR_NO_MEMORY && name_surplus(supply, growth) ? PINPOOL_OK : status;
-}
-
-pinpool_status pp_supply_trim(struct supply *supply, size_t keep_bytes)
-{
-    struct list idle;
-    list_init(&idle);
-    pp_heap_detach_idle(supply->heap, keep_bytes - min_size(keep_bytes, supply->reserved_bytes),
-                        &idle);
-    return pp_supply_unpin(supply, &idle);
-}
-
-/* Needs the growth lock. On failure, pieces has what must be rolled back. */
-static pinpool_status pin_reserve(struct supply *supply, size_t bytes, struct list *pieces)
-{
-    size_t missing = bytes - min_size(bytes, supply->reserved_bytes);
-    if (missing > headroom(supply))
-        return FAIL(PINPOOL_ERR_BUDGET,
-                    "cannot reserve %s more: %s of max_pinned=%s is pinned and in use; reserve "
-                    "before allocating, or raise max_pinned",
-                    BYTES(missing), BYTES(supply->pinned_bytes), BYTES(supply->budget));
-    size_t piece = missing;
-    for (size_t left = missing; left > 0; left -= chunk_at(pieces->prev)->chunk.size) {
-        piece = min_size(piece, left);
-        pinpool_status status = pin_at_most(supply, &piece, GRANULE_BYTES, PAGE_BYTES, pieces);
-        if (status != PINPOOL_OK)
-            return status;
-    }
-    attach_all(supply, pieces, true);
-    supply->reserved_bytes += missing;
-    return PINPOOL_OK;
-}
-
-static pinpool_status try_reserve(struct supply *supply, size_t bytes)
-{
-    struct list pieces;
-    list_init(&pieces);
-    lock_acquire(&supply->growth_lock);
-    pinpool_status status = pin_reserve(supply, bytes, &pieces);
-    lock_release(&supply->growth_lock);
-    (void)pp_supply_unpin(supply, &pieces);
-    return status;
-}
-
-pinpool_status pp_supply_reserve(struct supply *supply, size_t bytes)
-{
-    pinpool_status status = pp_supply_check_size(supply, bytes);
-    if (status != PINPOOL_OK)
-        return status;
-    bytes = min_size(round_up(bytes, PAGE_BYTES), supply->budget);
-    status = try_reserve(supply, bytes);
-    bool refused = status == PINPOOL_ERR_NO_MEMORY && pp_heap_idle(supply->heap).bytes > 0;
-    if (status != PINPOOL_ERR_BUDGET && !refused)
-        return status;
-    status = pp_supply_trim(supply, 0);
-    /* Chunks that another thread is unpinning are about to make room too. */
-    for (struct backoff backoff = {0};
-         supply->pinned_bytes > pp_heap_usage(supply->heap).total_bytes;)
-        pp_backoff_pause(&backoff, NO_DEADLINE);
-    return status == PINPOOL_OK ? try_reserve(supply, bytes) : status;
 }
 
 void pp_supply_reset_peak(struct supply *supply)
@@ -269,4 +65,39 @@ pinpool_status pp_supply_check_size(const struct supply *supply, size_t size)
                 "%s (%zu bytes) is more than the whole budget of %s; raise max_pinned, which by "
                 "default is 80%% of RAM or of the cgroup's limit, shared among the host's ranks",
                 BYTES(size), size, BYTES(supply->budget));
+}
+
+pinpool_status pp_supply_refuse_reserve(const struct supply *supply, size_t missing)
+{
+    return FAIL(PINPOOL_ERR_BUDGET,
+                "cannot reserve %s more: %s of max_pinned=%s is pinned and in use; reserve "
+                "before allocating, or raise max_pinned",
+                BYTES(missing), BYTES(supply->pinned_bytes), BYTES(supply->budget));
+}
+
+void pp_supply_count_pin(struct supply *supply, size_t size)
+{
+    supply->pinned_bytes += size;
+    supply->total_bytes += size;
+    supply->pin_calls++;
+    raise_peak(supply);
+}
+
+void pp_supply_count_unpin(struct supply *supply, size_t size)
+{
+    supply->unpin_calls++;
+    supply->pinned_bytes -= size;
+}
+
+void pp_supply_begin_use(const struct supply *supply, char *base, size_t size)
+{
+    if (supply->debug)
+        pp_checkers_forbid(base, size);
+}
+
+void pp_supply_end_use(const struct supply *supply, char *base, size_t size)
+{
+    pp_map_clear(base, size, supply->heap->pool);
+    if (supply->debug)
+        pp_checkers_allow(base, size);
 }

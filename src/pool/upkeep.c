@@ -14,6 +14,7 @@ pinpool_status pinpool_reserve(pinpool_pool *pool, size_t bytes)
     pp_pool_gather(pool);
     status = pp_supply_reserve(&pool->supply, bytes);
     pp_waiters_notify(&pool->waiters);
+    pp_decay_watch(pool);
     return status;
 }
 

@@ -67,11 +67,7 @@ size_t pp_waiters_usage(struct waiters *waiters, uint64_t *total)
 
 void pp_waiter_join(struct waiters *waiters, struct waiter *waiter)
 {
-    pthread_condattr_t attributes;
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&waiter->wakeup, &attributes);
-    pthread_condattr_destroy(&attributes);
+    pp_condition_init(&waiter->wakeup);
     lock_acquire(&waiters->lock);
     if (!waiter->patient)
         wake_first(waiters);

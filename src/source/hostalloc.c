@@ -9,6 +9,19 @@ static pinpool_status hostalloc_unpin(struct source *source, const struct mappin
     return pp_source_is_lost(source) ? PINPOOL_OK : pp_gpu_unpin(&source->device, mapping->raw);
 }
 
+/* The driver takes its pages as the calling thread would. */
+static pinpool_status pin_on_node(struct source *source, struct mapping *mapping,
+                                  void **device_pointer)
+{
+    struct numa_policy outer;
+    bool entered = pp_placement_enter(&source->placement, &outer);
+    pinpool_status status =
+        pp_gpu_pin(&source->device, mapping->raw_size, &mapping->raw, device_pointer);
+    if (entered)
+        (void)pp_numa_set_policy(&outer);
+    return status;
+}
+
 /*
  * Drivers align a small allocation to 512 bytes, and a large one to 2 MiB without promising to. So
  * a large one is not padded until a driver proves otherwise. The mapping that proves it is kept,
@@ -22,7 +35,7 @@ static pinpool_status hostalloc_pin(struct source *source, size_t size, size_t a
     mapping->raw_size = padded ? size + alignment : max_size(size, GRANULE_BYTES);
     void *device_pointer;
     if (status == PINPOOL_OK)
-        status = pp_gpu_pin(&source->device, mapping->raw_size, &mapping->raw, &device_pointer);
+        status = pin_on_node(source, mapping, &device_pointer);
     if (status != PINPOOL_OK)
         return status;
     source->seen_misaligned |= !padded && padding_to(mapping->raw, alignment) != 0;

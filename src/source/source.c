@@ -1,15 +1,14 @@
 #include "source/source.h"
 
 #include "base/error.h"
-#include "base/util.h"
 
 static const struct {
     const char *name;
     const struct source_ops *ops;
 } kinds[] = {
     [SOURCE_HOSTALLOC] = {"hostalloc", &pp_hostalloc_ops},
-    [SOURCE_REGISTER] = {"register", NULL},
-    [SOURCE_VMM] = {"vmm", NULL},
+    [SOURCE_REGISTER] = {"register", &pp_register_ops},
+    [SOURCE_VMM] = {"vmm", &pp_vmm_ops},
     [SOURCE_AUTO] = {"auto", NULL},
     [SOURCE_PAGEABLE] = {"pageable", &pp_pageable_ops},
 };
@@ -19,18 +18,40 @@ const char *pp_source_name(enum source_kind kind)
     return (size_t)kind < ARRAY_LENGTH(kinds) ? kinds[kind].name : NULL;
 }
 
-pinpool_status pp_source_open(struct source *source, enum source_kind kind, int device)
+static pinpool_status try_kind(struct source *source, enum source_kind kind)
 {
-    *source = (struct source){.ops = kinds[kind].ops, .wanted_device = device};
-    if (!source->ops)
-        return FAIL(PINPOOL_ERR_UNSUPPORTED,
-                    "this version has no source=%s; use hostalloc or pageable", kinds[kind].name);
-    if (!source->ops->ends_with_context)
-        source->trusted_tick = ALWAYS_TRUSTED;
-    if (kind == SOURCE_PAGEABLE || device == GPU_ANY_DEVICE)
+    source->kind = kind;
+    source->ops = kinds[kind].ops;
+    source->trusted_tick = source->ops->ends_with_context ? 0 : ALWAYS_TRUSTED;
+    bool names_device = source->wanted_device != GPU_ANY_DEVICE;
+    if (kind == SOURCE_PAGEABLE || (!names_device && !source->ops->check))
         return PINPOOL_OK;
     pinpool_status status = pp_gpu_load();
-    return status == PINPOOL_OK ? pp_gpu_check_device(device) : status;
+    if (status == PINPOOL_OK && names_device)
+        status = pp_gpu_check_device(source->wanted_device);
+    return status == PINPOOL_OK && source->ops->check ? source->ops->check(source) : status;
+}
+
+static pinpool_status try_best_kind(struct source *source)
+{
+    pinpool_status status = try_kind(source, SOURCE_VMM);
+    if (status == PINPOOL_ERR_UNSUPPORTED)
+        status = try_kind(source, SOURCE_REGISTER);
+    if (status == PINPOOL_ERR_UNSUPPORTED)
+        return try_kind(source, SOURCE_HOSTALLOC);
+    bool has_no_gpu = status == PINPOOL_ERR_NO_DEVICE || status == PINPOOL_ERR_FORKED;
+    return has_no_gpu && source->wanted_device == GPU_ANY_DEVICE ? try_kind(source, SOURCE_PAGEABLE)
+                                                                 : status;
+}
+
+pinpool_status pp_source_open(struct source *source, struct source_wish wish,
+                              const struct numa_facts *numa)
+{
+    *source = (struct source){.wanted_device = wish.device};
+    pinpool_status status = pp_placement_init(&source->placement, wish.numa_node, numa);
+    if (status != PINPOOL_OK)
+        return status;
+    return wish.kind == SOURCE_AUTO ? try_best_kind(source) : try_kind(source, wish.kind);
 }
 
 void pp_source_close(struct source *source)
@@ -42,11 +63,18 @@ pinpool_status pp_source_use_device(struct source *source)
 {
     if (source->has_device)
         return pp_source_is_lost(source) ? PINPOOL_ERR_CUDA : PINPOOL_OK;
+    int ordinal = source->wanted_device;
     pinpool_status status = pp_gpu_load();
-    if (status == PINPOOL_OK)
-        status = pp_gpu_open_device(source->wanted_device, &source->device);
-    source->has_device = status == PINPOOL_OK;
-    return status;
+    if (status == PINPOOL_OK && ordinal == GPU_ANY_DEVICE)
+        status = pp_gpu_choose_device(&ordinal);
+    source->device.ordinal = ordinal;
+    if (status == PINPOOL_OK && source->ops->ends_with_context)
+        status = pp_gpu_open_device(ordinal, &source->device);
+    if (status != PINPOOL_OK)
+        return status;
+    pp_placement_follow_gpu(&source->placement, pp_gpu_numa_node(ordinal));
+    source->has_device = true;
+    return PINPOOL_OK;
 }
 
 bool pp_source_is_lost(struct source *source)
@@ -54,17 +82,14 @@ bool pp_source_is_lost(struct source *source)
     if (!source->ops->ends_with_context)
         return false;
     int64_t tick = current_tick();
-    if (!source->lost &&
-        !(source->has_device &&
-          pp_gpu_context_has_ended(source->device.context, source->device.context_id))) {
-        STORE_RELAXED(&source->trusted_tick, tick);
-        return false;
-    }
-    source->lost = true;
-    STORE_RELAXED(&source->trusted_tick, 0);
-    pp_error_set(
-        "device %d was reset, and the pool's pinned memory went with it; destroy the pool, "
-        "and make another",
-        source->device.ordinal);
-    return true;
+    if (source->has_device &&
+        pp_gpu_context_has_ended(source->device.context, source->device.context_id))
+        source->lost = true;
+    bool lost = source->lost;
+    STORE_RELAXED(&source->trusted_tick, lost ? 0 : tick);
+    if (lost)
+        pp_error_set("device %d was reset, and the pool's pinned memory went with it; destroy the "
+                     "pool, and make another",
+                     source->device.ordinal);
+    return lost;
 }

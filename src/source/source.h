@@ -5,6 +5,7 @@
 #include "base/tick.h"
 #include "base/util.h"
 #include "gpu/gpu.h"
+#include "source/placement.h"
 
 enum source_kind { SOURCE_HOSTALLOC, SOURCE_REGISTER, SOURCE_VMM, SOURCE_AUTO, SOURCE_PAGEABLE };
 
@@ -22,6 +23,9 @@ struct source;
 struct source_ops {
     bool unpin_waits_for_gpu;
     bool ends_with_context;
+    bool maps_pieces; /* through vmm.h, in place of pin and unpin */
+    /* UNSUPPORTED, with the reason, if the driver lacks the source. NULL if none does. */
+    pinpool_status (*check)(struct source *source);
     /*
      * The caller runs one pin at a time. NO_MEMORY means that a smaller size might succeed. Once in
      * a source's life, the mapping may lack the alignment or be short by a page.
@@ -32,13 +36,21 @@ struct source_ops {
 };
 
 struct source {
+    enum source_kind kind; /* never SOURCE_AUTO */
     const struct source_ops *ops;
     int wanted_device;
-    struct gpu_device device; /* opened by the first pin */
+    struct gpu_device device; /* chosen by the first pin; vmm needs no context */
     atomic_bool has_device;
     atomic_bool lost;             /* its context has ended, and the memory with it */
     _Atomic int64_t trusted_tick; /* in which the context was last seen alive */
     bool seen_misaligned;
+    struct placement placement;
+};
+
+struct source_wish {
+    enum source_kind kind;
+    int device;
+    int numa_node;
 };
 
 #define ALWAYS_TRUSTED ((int64_t)-1)
@@ -54,12 +66,15 @@ static inline bool source_is_trusted(const struct source *source)
 }
 
 extern const struct source_ops pp_hostalloc_ops;
+extern const struct source_ops pp_register_ops;
+extern const struct source_ops pp_vmm_ops;
 extern const struct source_ops pp_pageable_ops;
 
 /* NULL past the last kind. */
 const char *pp_source_name(enum source_kind kind);
-/* Touches CUDA only to check a device that is named. */
-pinpool_status pp_source_open(struct source *source, enum source_kind kind, int device);
+/* Touches CUDA only to check a device that is named, or a source that a driver may lack. */
+pinpool_status pp_source_open(struct source *source, struct source_wish wish,
+                              const struct numa_facts *numa);
 void pp_source_close(struct source *source);
 /* For a source's pin: opens the device if that is still to do, and checks its context. */
 pinpool_status pp_source_use_device(struct source *source);

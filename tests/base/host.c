@@ -20,6 +20,27 @@ static const struct {
      {"proc/self/cgroup", "5:cpu:/other\n4:cpuset,memory:/docker/abc\n0::/\n",
       "sys/fs/cgroup/memory/memory.limit_in_bytes", "2000\n",
       "sys/fs/cgroup/memory/other/memory.limit_in_bytes", "1000\n"}},
+    /* Version 1's way to say "none", and an ancestor's limit that only memory.stat shows. */
+    {SIZE_MAX,
+     {"proc/self/cgroup", "4:memory:/\n", "sys/fs/cgroup/memory/memory.limit_in_bytes",
+      "9223372036854771712\n"}},
+    {3000,
+     {"proc/self/cgroup", "4:memory:/pod/box\n", "sys/fs/cgroup/memory/memory.stat",
+      "cache 5\nhierarchical_memory_limit 3000\nhierarchical_memsw_limit 10\n"}},
+    /* A group inside a container, whose mount starts at the container's own. */
+    {4000,
+     {"proc/self/cgroup", "4:memory:/docker/abc/job\n", "proc/self/mountinfo",
+      "1 0 0:1 /docker/abc /sys/fs/cgroup/memory ro master:9 - cgroup cgroup rw,memory\n",
+      "sys/fs/cgroup/memory/job/memory.limit_in_bytes", "4000\n"}},
+    {5000,
+     {"proc/self/cgroup", "0::/slurm/job/step\n", "proc/self/mountinfo",
+      "garbage - cgroup2 \n2 0 0:2 / /mnt/unified rw - cgroup2 none rw\n",
+      "mnt/unified/slurm/memory.max", "5000\n"}},
+    /* Mounts of another controller, and of another container. */
+    {SIZE_MAX,
+     {"proc/self/cgroup", "4:memory:/abc\n", "proc/self/mountinfo",
+      "1 0 0:1 / /other rw - cgroup cgroup rw,cpu\n1 0 0:1 /ab /other rw - cgroup none rw,memory\n",
+      "other/memory.limit_in_bytes", "1000\n"}},
 };
 
 TEST_EACH(the_tightest_cgroup_limit_is_found, trees)
@@ -47,5 +68,7 @@ TEST_EACH(launchers_state_the_ranks_on_this_host, launchers)
     clearenv();
     for (const char *const *pair = launchers[_i].variables; *pair; pair += 2)
         setenv(pair[0], pair[1], 1);
-    ck_assert_uint_eq(pp_host_facts("").ranks, launchers[_i].ranks);
+    struct host_facts facts = pp_host_facts("");
+    ck_assert_uint_eq(facts.ranks, launchers[_i].ranks);
+    ck_assert_pstr_eq(facts.ranks_from, facts.ranks > 1 ? launchers[_i].variables[0] : NULL);
 }

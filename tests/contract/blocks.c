@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-static const char *const sources[] = {"source=hostalloc", "source=pageable"};
+static const char *const sources[] = {NULL, "source=pageable"};
 
 TEST_EACH(blocks_are_aligned_and_disjoint, sources)
 {
@@ -62,6 +62,32 @@ TEST(blocks_are_pinned)
     void *device_pointer;
     CUDA(cudaHostGetDevicePointer(&device_pointer, small, 0));
     ck_assert_ptr_eq(found.device_ptr, device_pointer);
+}
+
+/* Two pins may lie side by side, and CUDA refuses a copy that spans them. */
+TEST(every_block_can_be_copied_whole_as_the_pool_grows)
+{
+    pinpool_pool *pool = new_pool(NULL);
+    void *device = new_device_memory(16 * MIB);
+    for (size_t size = MIB; size <= 16 * MIB; size += 3 * MIB / 2) {
+        void *blocks[] = {must_alloc(pool, size), must_alloc(pool, size)};
+        for (size_t i = 0; i < ARRAY_LENGTH(blocks); i++) {
+            CUDA(cudaMemcpy(device, memset(blocks[i], (int)i, size), size, cudaMemcpyHostToDevice));
+            ck_assert(device_bytes_are(device, size, (int)i));
+            OK(pinpool_free(blocks[i]));
+        }
+    }
+}
+
+SIM_TEST(a_gpu_that_is_first_used_later_can_read_a_block)
+{
+    CUDA(cudaSetDevice(0));
+    void *block = memset(new_block(new_pool(NULL), 5 * MIB), 3, 5 * MIB);
+    ck_assert(!sim->has_context(1));
+    CUDA(cudaSetDevice(1));
+    void *device = new_device_memory(5 * MIB);
+    CUDA(cudaMemcpy(device, block, 5 * MIB, cudaMemcpyHostToDevice));
+    ck_assert(device_bytes_are(device, 5 * MIB, 3));
 }
 
 static const size_t sizes[] = {1, 100, 4 * KIB, 12000, 20000, 2 * MIB, 7 * MIB + 5, 70 * MIB};
@@ -178,6 +204,7 @@ TEST(bad_arguments_are_invalid)
     EXPECT(PINPOOL_ERR_INVALID, pinpool_get_stats(pool, NULL, sizeof stats));
     EXPECT(PINPOOL_ERR_INVALID, pinpool_get_stats(pool, &stats, 0));
     EXPECT(PINPOOL_ERR_INVALID, pinpool_get_stats(NULL, &stats, sizeof stats));
+    EXPECT(PINPOOL_ERR_INVALID, pinpool_describe(pool, NULL, sizeof(pinpool_description)));
     EXPECT(PINPOOL_ERR_INVALID, pinpool_reserve(NULL, 1));
     EXPECT(PINPOOL_ERR_INVALID, pinpool_trim(NULL, 0));
     EXPECT(PINPOOL_ERR_INVALID, pinpool_cancel_waits(NULL));

@@ -93,8 +93,10 @@ TEST(what_can_never_fit_fails_at_once)
     EXPECT_MESSAGE("max_pinned");
     EXPECT(PINPOOL_ERR_BUDGET,
            pinpool_alloc_ex(pool, SIZE_MAX, 4096, PINPOOL_WAIT_FOREVER, &block));
-    EXPECT(PINPOOL_ERR_BUDGET, pinpool_alloc_ex(pool, 9 * MIB, 0, PINPOOL_WAIT_FOREVER, &block));
-    EXPECT(PINPOOL_ERR_BUDGET, pinpool_create("max_pinned=16M,reserve=17M", &pool));
+    if (!source_is("vmm")) /* where a block can reach beyond the reserve */
+        EXPECT(PINPOOL_ERR_BUDGET,
+               pinpool_alloc_ex(pool, 9 * MIB, 0, PINPOOL_WAIT_FOREVER, &block));
+    EXPECT(PINPOOL_ERR_BUDGET, pinpool_create(on_source("max_pinned=16M,reserve=17M"), &pool));
 }
 
 static const size_t budgets[] = {1, 100, 4096, 5000, 100000, 1000000, 3 * MIB + 1, 100 * MIB};
@@ -116,7 +118,7 @@ TEST_EACH(an_empty_pool_serves_any_request_within_its_budget, budgets)
     ck_assert_uint_le(stats_of(pool).peak_pinned_bytes, budget);
 }
 
-TEST(timeout_0_never_unpins_where_that_waits_for_the_gpu)
+TEST_WITH(CHUNKS, timeout_0_never_unpins_where_that_waits_for_the_gpu)
 {
     pinpool_pool *pool = new_pool("max_pinned=16M");
     OK(pinpool_free(must_alloc(pool, MIB)));

@@ -4,7 +4,7 @@
 static void *make_every_call(void *stream)
 {
     pinpool_pool *pool;
-    OK(pinpool_create("max_pinned=8M", &pool));
+    OK(pinpool_create(on_source("max_pinned=8M"), &pool));
     for (int i = 0; i < 100; i++)
         free_one_on(pool, 100 * KIB, stream);
     free_one_on(pool, 7 * MIB, stream); /* waits at the budget, and unpins */
@@ -56,7 +56,7 @@ TEST_EACH(a_capture_survives_a_pools_whole_life, captures)
 TEST(destroying_a_pool_with_a_held_block_spares_a_capture)
 {
     pinpool_pool *pool;
-    OK(pinpool_create(NULL, &pool));
+    OK(pinpool_create(on_source(NULL), &pool));
     cudaStream_t stream;
     CUDA(cudaStreamCreate(&stream));
     CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));

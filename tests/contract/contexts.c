@@ -8,14 +8,14 @@ static const size_t sizes[] = {100, MIB, 70 * MIB};
 static pinpool_pool *warm_pool(const char *options, size_t size)
 {
     pinpool_pool *pool;
-    OK(pinpool_create(options, &pool));
+    OK(pinpool_create(on_source(options), &pool));
     free_one_on(pool, size, NULL);
     OK(pinpool_free(must_alloc(pool, size)));
     OK(pinpool_free(must_alloc(pool, size)));
     return pool;
 }
 
-SIM_TEST_EACH(after_a_reset_a_warm_pool_gives_a_clear_error, sizes)
+TEST_EACH_WITH(SIMULATOR | CHUNKS, after_a_reset_a_warm_pool_gives_a_clear_error, sizes)
 {
     pinpool_pool *pool = warm_pool(NULL, sizes[_i]);
     CUDA(cudaDeviceReset());
@@ -33,7 +33,7 @@ SIM_TEST_EACH(after_a_reset_a_warm_pool_gives_a_clear_error, sizes)
 
 static const char *const modes[] = {NULL, "debug=on"};
 
-SIM_TEST_EACH(after_a_reset_blocks_can_be_freed_and_the_pool_destroyed, modes)
+TEST_EACH_WITH(SIMULATOR | CHUNKS, after_a_reset_blocks_can_be_freed_and_the_pool_destroyed, modes)
 {
     pinpool_pool *pool = warm_pool(modes[_i], MIB);
     void *blocks[] = {must_alloc(pool, 100), must_alloc(pool, 100), must_alloc(pool, 100)};
@@ -45,10 +45,10 @@ SIM_TEST_EACH(after_a_reset_blocks_can_be_freed_and_the_pool_destroyed, modes)
     EXPECT(PINPOOL_ERR_UNKNOWN_POINTER, pinpool_free(blocks[2]));
 }
 
-SIM_TEST(a_waiter_is_told_of_a_reset)
+TEST_WITH(SIMULATOR | CHUNKS, a_waiter_is_told_of_a_reset)
 {
     pinpool_pool *pool;
-    OK(pinpool_default("max_pinned=1M", &pool));
+    OK(pinpool_default(on_source("max_pinned=1M"), &pool));
     void *block = must_alloc(pool, MIB);
     struct request request = {.pool = pool, .size = MIB, .timeout_ms = PINPOOL_WAIT_FOREVER};
     start_waiting_request(&request);
@@ -61,14 +61,14 @@ SIM_TEST(after_a_reset_fences_are_reached_and_the_default_pool_can_be_replaced)
 {
     pinpool_pool *pool;
     pinpool_fence fence;
-    OK(pinpool_default("reserve=2M", &pool));
+    OK(pinpool_default(on_source("reserve=2M"), &pool));
     CUDA(cudaSetDevice(0));
     OK(pinpool_fence_record(pool, NULL, &fence));
     CUDA(cudaDeviceReset());
     OK(pinpool_fence_query(pool, fence));
     OK(pinpool_default(NULL, &pool));
     OK(pinpool_destroy(pool));
-    OK(pinpool_default(NULL, &pool));
+    OK(pinpool_default(on_source(NULL), &pool));
     OK(pinpool_free(memset(must_alloc(pool, MIB), 1, MIB)));
 }
 
@@ -80,7 +80,7 @@ SIM_TEST(a_new_pool_is_safe_from_one_that_was_reset)
     char *first = must_alloc(old, 100 * KIB);
     void *stale = must_alloc(old, 100 * KIB);
     CUDA(cudaDeviceReset());
-    pinpool_pool *pool = new_pool("reserve=8M");
+    pinpool_pool *pool = new_pool("source=hostalloc,reserve=8M");
     ck_assert_ptr_eq(new_block(pool, 8 * MIB), first);
     pinpool_block found;
     for (int i = 0; i < 2; i++) {
@@ -139,11 +139,11 @@ static void break_context(cudaStream_t stream)
     ck_assert_int_eq(cudaStreamSynchronize(stream), cudaErrorLaunchFailure);
 }
 
-TEST(a_sticky_error_holds_blocks_and_hangs_nothing)
+TEST_WITH(CHUNKS, a_sticky_error_holds_blocks_and_hangs_nothing)
 {
     pinpool_pool *pool;
     cudaStream_t stream;
-    OK(pinpool_create("max_pinned=8M,reserve=4M", &pool));
+    OK(pinpool_create(on_source("max_pinned=8M,reserve=4M"), &pool));
     CUDA(cudaStreamCreate(&stream));
     void *block = must_alloc(pool, MIB);
     OK(pinpool_record(block, stream));
@@ -162,10 +162,37 @@ TEST(a_sticky_error_holds_blocks_and_hangs_nothing)
         CUDA(cudaDeviceReset());
 }
 
+TEST(pieces_survive_a_sticky_error)
+{
+    pinpool_pool *pool;
+    cudaStream_t stream;
+    OK(pinpool_create("source=vmm", &pool));
+    CUDA(cudaStreamCreate(&stream));
+    free_one_on(pool, MIB, stream);
+    break_context(stream);
+    ck_assert_uint_eq(stats_of(pool).held_bytes, MIB);
+    OK(pinpool_free(memset(must_alloc(pool, 4 * MIB), 1, 4 * MIB)));
+    OK(pinpool_destroy(pool));
+    if (sim)
+        CUDA(cudaDeviceReset());
+}
+
+SIM_TEST(pieces_survive_a_reset)
+{
+    pinpool_pool *pool = warm_pool("source=vmm", MIB);
+    void *block = memset(must_alloc(pool, MIB), 3, MIB);
+    CUDA(cudaDeviceReset());
+    void *device = new_device_memory(MIB);
+    CUDA(cudaMemcpyAsync(device, block, MIB, cudaMemcpyHostToDevice, NULL));
+    OK(pinpool_free_async(block, NULL));
+    ck_assert(device_bytes_are(device, MIB, 3));
+    OK(pinpool_destroy(pool));
+}
+
 SIM_TEST(a_waiter_does_not_outwait_a_sticky_error)
 {
     pinpool_pool *pool;
-    OK(pinpool_create("max_pinned=4M", &pool));
+    OK(pinpool_create(on_source("max_pinned=4M"), &pool));
     stop_stream(NULL);
     free_one_on(pool, 4 * MIB, NULL);
     struct request request = {.pool = pool, .size = MIB, .timeout_ms = PINPOOL_WAIT_FOREVER};

@@ -110,7 +110,7 @@ TEST_EACH(a_late_write_is_reported_before_the_block_is_used_again, occasions)
 {
     start_reading_stderr();
     pinpool_pool *pool;
-    OK(pinpool_default("debug=on,quarantine=2M,max_pinned=8M", &pool));
+    OK(pinpool_default(on_source("debug=on,quarantine=2M,max_pinned=8M"), &pool));
     unsigned char *block = freed_block(pool, MIB);
     freed_block(pool, 100);
     unwatched(block, MIB)[77] = 0;

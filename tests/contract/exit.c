@@ -18,7 +18,7 @@ static void pause_the_stream(void *unused)
 /* Leaves live blocks, cached ones, and a pending one whose copy has not begun. */
 static void start_work(const char *options)
 {
-    OK(pinpool_default(options, &pool));
+    OK(pinpool_default(on_source(options), &pool));
     stream = new_stream();
     void *device = new_device_memory(MIB);
     for (size_t i = 0; i < ARRAY_LENGTH(blocks); i++)
@@ -48,7 +48,7 @@ static void exit_with_work_in_flight(void *options)
     exit(0);
 }
 
-static char *const modes[] = {(char[]){""}, (char[]){"debug=on"}};
+static char *const modes[] = {(char[]){""}, (char[]){"debug=on"}, (char[]){"decay=0"}};
 
 TEST_EACH(exit_with_live_pending_and_held_blocks_is_silent, modes)
 {
@@ -136,7 +136,7 @@ static void *make_calls_until_cancelled(void *unused)
 {
     pinpool_pool *own;
     pthread_cancel(pthread_self());
-    OK(pinpool_create("reserve=2M", &own));
+    OK(pinpool_create(on_source("reserve=2M"), &own));
     void *block = must_alloc(own, 4 * MIB);
     OK(pinpool_record(block, stream));
     OK(pinpool_wait(block, PINPOOL_WAIT_FOREVER));

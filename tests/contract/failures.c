@@ -12,7 +12,7 @@ static void expect_held(pinpool_pool *pool, const void *block, size_t size)
 }
 
 static const char *const record_calls[] = {
-    "cuStreamIsCapturing", "cuStreamGetId", "cuStreamGetCtx", "cuCtxGetId",
+    "cuStreamIsCapturing", "cuStreamGetId", "cuStreamGetCtx",
     "cuCtxPushCurrent",    "cuEventCreate", "cuEventRecord",
 };
 
@@ -94,7 +94,7 @@ static void *resume_later(void *unused)
 SIM_TEST(destroy_waits_for_the_device_of_a_held_block)
 {
     pinpool_pool *pool;
-    OK(pinpool_create("device=0", &pool));
+    OK(pinpool_create(on_source("device=0"), &pool));
     void *block = memset(must_alloc(pool, MIB), 9, MIB);
     CUDA(cudaSetDevice(1));
     void *device = new_device_memory(MIB);
@@ -109,17 +109,19 @@ SIM_TEST(destroy_waits_for_the_device_of_a_held_block)
     ck_assert(device_bytes_are(device, MIB, 9));
 }
 
+/* The idle memory is too short, and a live block keeps it from growing. */
 SIM_TEST(a_refused_pin_trims_and_retries_before_it_gives_up)
 {
-    sim->limit_pins(100 * MIB, SIZE_MAX);
-    pinpool_pool *pool = new_pool(NULL);
-    OK(pinpool_free(must_alloc(pool, 60 * MIB)));
-    new_block(pool, 90 * MIB);
-    ck_assert_uint_eq(stats_of(pool).unpin_calls, 1);
-    new_block(pool, 9 * MIB); /* from a smaller chunk than the pool would like */
+    sim->limit_pins(120 * MIB, SIZE_MAX);
+    pinpool_pool *pool = new_pool("shrink_before_growth=off");
+    void *idle = must_alloc(pool, 64 * MIB);
+    new_block(pool, 20 * MIB); /* from a smaller chunk than the pool would like */
+    OK(pinpool_free(idle));
+    new_block(pool, 70 * MIB);
+    ck_assert_uint_ge(stats_of(pool).unpin_calls, 1);
     pinpool_stats before = stats_of(pool);
     void *block;
-    EXPECT(PINPOOL_ERR_NO_MEMORY, pinpool_alloc(pool, 20 * MIB, &block));
+    EXPECT(PINPOOL_ERR_NO_MEMORY, pinpool_alloc(pool, 50 * MIB, &block));
     EXPECT_MESSAGE("host memory");
     CUDA(cudaGetLastError());
     ck_assert_uint_eq(stats_of(pool).pinned_bytes, before.pinned_bytes);
@@ -128,39 +130,37 @@ SIM_TEST(a_refused_pin_trims_and_retries_before_it_gives_up)
 
 SIM_TEST(a_large_reserve_is_made_in_pieces)
 {
-    sim->limit_pins(SIZE_MAX, 2 * GIB);
-    pinpool_stats stats = stats_of(new_pool("max_pinned=8G,reserve=5G"));
-    ck_assert_uint_eq(stats.pinned_bytes, 5 * GIB);
-    ck_assert_uint_eq(stats.reserved_bytes, 5 * GIB);
-    ck_assert_uint_eq(stats.pin_calls, 4);
+    sim->limit_pins(SIZE_MAX, 128 * MIB);
+    pinpool_stats stats = stats_of(new_pool("reserve=320M"));
+    ck_assert_uint_eq(stats.pinned_bytes, 320 * MIB);
+    ck_assert_uint_eq(stats.reserved_bytes, 320 * MIB);
+    ck_assert_uint_eq(stats.pin_calls, source_is("vmm") ? 1 : 4);
 }
 
 SIM_TEST(a_reserve_that_fails_rolls_back)
 {
-    sim->limit_pins(3 * GIB, 2 * GIB);
+    sim->limit_pins(192 * MIB, 128 * MIB);
     pinpool_pool *pool;
-    EXPECT(PINPOOL_ERR_NO_MEMORY, pinpool_create("max_pinned=8G,reserve=5G", &pool));
+    EXPECT(PINPOOL_ERR_NO_MEMORY, pinpool_create(on_source("reserve=320M"), &pool));
     EXPECT_MESSAGE("host memory");
     ck_assert_ptr_null(pool);
-    pool = new_pool("max_pinned=8G");
-    EXPECT(PINPOOL_ERR_NO_MEMORY, pinpool_reserve(pool, 5 * GIB));
+    pool = new_pool(NULL);
+    EXPECT(PINPOOL_ERR_NO_MEMORY, pinpool_reserve(pool, 320 * MIB));
     ck_assert_uint_eq(sim->pinned_bytes(), 0);
     ck_assert_uint_eq(stats_of(pool).reserved_bytes, 0);
-    OK(pinpool_reserve(pool, GIB));
+    OK(pinpool_reserve(pool, 64 * MIB));
 }
 
-static const char *const pin_calls[] = {
-    "cuInit",        "cuCtxGetCurrent",  "cuDevicePrimaryCtxRetain",
-    "cudaHostAlloc", "cuCtxPushCurrent", "cudaHostGetDevicePointer",
-};
+static const char *const pin_calls[] = {"cuCtxGetCurrent", "cuThreadExchangeStreamCaptureMode",
+                                        "cudaHostAlloc", "cudaHostGetDevicePointer"};
 
 SIM_TEST_EACH(a_failed_pin_leaves_the_pool_usable, pin_calls)
 {
     pinpool_pool *pool = new_pool(NULL);
     void *block;
-    sim->fail_call(pin_calls[_i], 1, cudaErrorUnknown);
+    sim->fail_call(call_on_source(pin_calls[_i]), 1, cudaErrorUnknown);
     EXPECT(PINPOOL_ERR_CUDA, pinpool_alloc(pool, MIB, &block));
-    EXPECT_MESSAGE(pin_calls[_i]);
+    EXPECT_MESSAGE(call_on_source(pin_calls[_i]));
     CUDA(cudaGetLastError());
     ck_assert_uint_eq(sim->pinned_bytes(), 0);
     new_block(pool, MIB);
@@ -170,7 +170,7 @@ SIM_TEST(a_chunk_that_cannot_be_unpinned_stays_in_use)
 {
     pinpool_pool *pool = new_pool(NULL);
     OK(pinpool_free(must_alloc(pool, MIB)));
-    sim->fail_call("cudaFreeHost", 1, cudaErrorUnknown);
+    sim->fail_call(call_on_source("cudaFreeHost"), 1, cudaErrorUnknown);
     EXPECT(PINPOOL_ERR_CUDA, pinpool_trim(pool, 0));
     CUDA(cudaGetLastError());
     new_block(pool, MIB);

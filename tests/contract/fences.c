@@ -94,7 +94,7 @@ TEST(a_fence_under_capture_is_reached_when_its_graph_is_gone)
 TEST(a_graph_can_outlive_the_pool_of_its_fence)
 {
     pinpool_pool *pool;
-    OK(pinpool_create(NULL, &pool));
+    OK(pinpool_create(on_source(NULL), &pool));
     cudaStream_t stream = new_stream();
     CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
     pinpool_fence fence;

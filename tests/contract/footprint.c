@@ -1,18 +1,16 @@
 /* How much is pinned: chunks, reserve and trim. */
 #include "support/fixtures.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <unistd.h>
-
 static const size_t odd_sizes[] = {129 * MIB + MIB / 2, 8 * GIB + GIB / 10};
 
 TEST_EACH(a_large_block_pins_at_most_2_mib_more, odd_sizes)
 {
     pinpool_pool *pool = new_pool("max_pinned=16G");
-    char *block = new_block(pool, odd_sizes[_i]);
-    block[0] = block[odd_sizes[_i] - 1] = 1;
-    ck_assert_uint_le(stats_of(pool).pinned_bytes, odd_sizes[_i] + 2 * MIB);
+    /* These sources touch their memory, of which a host without a GPU may not have so much. */
+    size_t size = odd_sizes[_i] % (sim && !source_is("hostalloc") ? GIB : SIZE_MAX);
+    char *block = new_block(pool, size);
+    block[0] = block[size - 1] = 1;
+    ck_assert_uint_le(stats_of(pool).pinned_bytes, size + 2 * MIB);
 }
 
 static const uint64_t seeds[] = {1, 2, 3};
@@ -36,14 +34,6 @@ TEST_EACH(a_repeated_step_stops_pinning, seeds)
             pins_after_five = stats_of(pool).pin_calls;
     }
     ck_assert_uint_eq(stats_of(pool).pin_calls, pins_after_five);
-}
-
-static size_t resident_bytes(void)
-{
-    char line[256];
-    FILE *file = fopen("/proc/self/statm", "r");
-    REQUIRE(file && fgets(line, sizeof line, file) && fclose(file) == 0);
-    return strtoull(strchr(line, ' '), NULL, 10) * (size_t)sysconf(_SC_PAGESIZE);
 }
 
 static const char *const sources[] = {"max_pinned=2G", "max_pinned=2G,source=pageable"};
@@ -116,7 +106,7 @@ TEST(a_reserve_is_one_chunk_that_outlasts_trim)
     ck_assert(stats.pinned_bytes == 120 * MIB && stats.reserved_bytes == 120 * MIB);
 }
 
-TEST(a_reserve_replaces_idle_chunks_but_not_live_ones)
+TEST_WITH(CHUNKS, a_reserve_replaces_idle_chunks_but_not_live_ones)
 {
     pinpool_pool *pool = new_pool("max_pinned=32M");
     void *block = must_alloc(pool, MIB);
@@ -133,7 +123,7 @@ static const struct shrink_case {
     size_t unpins;
 } shrink_cases[] = {{NULL, false, 1}, {NULL, true, 0}, {"shrink_before_growth=off", false, 0}};
 
-TEST_EACH(idle_chunks_go_before_growth_unless_that_could_stall, shrink_cases)
+TEST_EACH_WITH(CHUNKS, idle_chunks_go_before_growth_unless_that_could_stall, shrink_cases)
 {
     pinpool_pool *pool = new_pool(shrink_cases[_i].options);
     void *small = new_block(pool, KIB);

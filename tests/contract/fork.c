@@ -54,6 +54,7 @@ static void use_own_pools(void *unused)
     EXPECT(PINPOOL_ERR_FORKED, pinpool_alloc(own, 100, &block));
     EXPECT_MESSAGE("source=pageable");
     OK(pinpool_destroy(own));
+    EXPECT(PINPOOL_ERR_FORKED, pinpool_create("source=vmm", &own));
 }
 
 static void do_everything(void *unused)
@@ -126,7 +127,7 @@ TEST_EACH(forks_beside_busy_threads_harm_nobody, modes)
 
 static void *make_default_pool(void *unused)
 {
-    OK(pinpool_default("reserve=2M", &pool));
+    OK(pinpool_default(on_source("reserve=2M"), &pool));
     return unused;
 }
 
@@ -134,7 +135,7 @@ static const char *const stuck_calls[] = {"cuGetProcAddress", "cuInit", "cudaHos
 
 SIM_TEST_EACH(a_child_needs_no_lock_that_a_stuck_thread_holds, stuck_calls)
 {
-    sim->hang(stuck_calls[_i]);
+    sim->hang(call_on_source(stuck_calls[_i]));
     pthread_t stuck = start_thread(make_default_pool, NULL);
     sim->await_hang();
     run_in_child(use_own_pools, NULL);
@@ -146,16 +147,40 @@ static void pin_and_record(void *unused)
 {
     (void)unused;
     pinpool_pool *own;
-    OK(pinpool_create(NULL, &own));
+    OK(pinpool_create(on_source(NULL), &own));
     free_one_on(own, MIB, NULL);
     OK(pinpool_destroy(own));
 }
 
 TEST(a_child_can_pin_if_its_parent_never_used_cuda)
 {
-    new_pool(NULL);
+    new_pool("source=hostalloc");
     new_block(new_pool("source=pageable"), 100);
     run_in_child(pin_and_record, NULL);
+}
+
+static void stay_a_while(void *unused)
+{
+    (void)unused;
+    sleep_ms(50);
+}
+
+static void *fork_a_child(void *unused)
+{
+    run_in_child(stay_a_while, NULL);
+    return unused;
+}
+
+/* A page that is copied on this write would no longer be the one that the GPU reads. */
+TEST(the_parents_writes_after_a_fork_reach_the_device)
+{
+    void *device = new_device_memory(4 * MIB);
+    void *block = memset(new_block(new_pool(NULL), 4 * MIB), 1, 4 * MIB);
+    pthread_t forker = start_thread(fork_a_child, NULL);
+    sleep_ms(25);
+    CUDA(cudaMemcpy(device, memset(block, 2, 4 * MIB), 4 * MIB, cudaMemcpyHostToDevice));
+    join_thread(forker);
+    ck_assert(device_bytes_are(device, 4 * MIB, 2));
 }
 
 static void free_and_exit(void *unused)

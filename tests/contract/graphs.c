@@ -201,7 +201,7 @@ TEST(destroy_is_busy_until_the_graph_is_gone_and_not_after)
 {
     device = new_device_memory(MIB);
     stream = new_stream();
-    OK(pinpool_create(NULL, &pool));
+    OK(pinpool_create(on_source(NULL), &pool));
     cudaGraphExec_t executable = instantiate(capture_copy_and_free(MIB));
     EXPECT(PINPOOL_ERR_BUSY, pinpool_destroy(pool));
     EXPECT_MESSAGE("graph");
@@ -232,7 +232,7 @@ SIM_TEST_EACH(a_graphs_end_needs_no_lock_that_spans_a_cuda_call, stuck_calls)
     cudaGraph_t graph = capture_copy_and_free(MIB);
     free_one_on(pool, 70 * MIB, stream);
     CUDA(cudaStreamSynchronize(stream));
-    sim->hang(stuck_calls[_i]);
+    sim->hang(call_on_source(stuck_calls[_i]));
     pthread_t stuck = start_thread(trim_pool, NULL);
     sim->await_hang();
     CUDA(cudaGraphDestroy(graph));

@@ -53,15 +53,6 @@ TEST(racing_threads_get_one_default_pool)
         ck_assert_ptr_eq(join_thread(threads[i]), pool);
 }
 
-static const char *const later_sources[] = {"source=register", "source=vmm", "source=auto"};
-
-TEST_EACH(the_other_sources_are_unsupported, later_sources)
-{
-    pinpool_pool *pool;
-    EXPECT(PINPOOL_ERR_UNSUPPORTED, pinpool_create(later_sources[_i], &pool));
-    EXPECT_MESSAGE(later_sources[_i]);
-}
-
 TEST(destroy_and_shutdown_are_busy_while_anything_is_in_use)
 {
     pinpool_pool *pool;
@@ -121,7 +112,7 @@ TEST(a_process_can_have_more_pools_than_thread_keys)
 static void *use_second_device(void *stream)
 {
     pinpool_pool *pool;
-    OK(pinpool_create(NULL, &pool));
+    OK(pinpool_create(on_source(NULL), &pool));
     for (int i = 0; i < 100; i++)
         free_one_on(pool, MIB, i % 2 ? stream : NULL);
     OK(pinpool_trim(pool, 0));
@@ -143,7 +134,9 @@ SIM_TEST(pinning_on_a_named_device_leaves_the_thread_as_it_was)
     pinpool_pool *pool = new_pool("device=1");
     struct cudaPointerAttributes attributes;
     CUDA(cudaPointerGetAttributes(&attributes, free_one_on(pool, MIB, NULL)));
-    ck_assert_int_eq(attributes.device, 1);
+    pinpool_description description;
+    OK(pinpool_describe(pool, &description, sizeof description));
+    ck_assert(description.device == 1 && (attributes.device == 1 || source_is("vmm")));
     OK(pinpool_trim(pool, 0));
     int device;
     CUDA(cudaGetDevice(&device));
@@ -157,13 +150,13 @@ SIM_TEST(pinning_on_a_named_device_leaves_the_thread_as_it_was)
 TEST(a_device_that_does_not_exist_is_refused)
 {
     pinpool_pool *pool;
-    EXPECT(PINPOOL_ERR_NO_DEVICE, pinpool_create("device=999", &pool));
+    EXPECT(PINPOOL_ERR_NO_DEVICE, pinpool_create(on_source("device=999"), &pool));
     EXPECT_MESSAGE("device=999");
 }
 
 SIM_TEST(creating_a_pool_makes_no_cuda_call)
 {
-    OK(pinpool_trim(new_pool(NULL), 0));
+    OK(pinpool_trim(new_pool("source=hostalloc"), 0));
     cycle_one_block(new_pool("source=pageable"));
     ck_assert_uint_eq(sim->calls_on_this_thread(), 0);
 }
@@ -172,9 +165,12 @@ TEST(without_a_gpu_only_the_pageable_source_works)
 {
     setenv(sim ? "PINPOOL_SIM_DEVICES" : "CUDA_VISIBLE_DEVICES", sim ? "0" : "", 1);
     void *block;
-    EXPECT(PINPOOL_ERR_NO_DEVICE, pinpool_alloc(new_pool(NULL), 100, &block));
+    pinpool_pool *pool;
+    EXPECT(PINPOOL_ERR_NO_DEVICE, source_is("hostalloc")
+                                      ? pinpool_alloc(new_pool(NULL), 100, &block)
+                                      : pinpool_create(on_source(NULL), &pool));
     EXPECT_MESSAGE("source=pageable");
-    pinpool_pool *pool = new_pool("source=pageable");
+    pool = new_pool("source=pageable");
     block = free_one_on(pool, MIB, NULL);
     ck_assert_ptr_eq(new_block(pool, MIB), block);
 }

@@ -60,7 +60,7 @@ TEST(hits_go_on_while_another_thread_unpins)
     join_thread(trimmer);
 }
 
-SIM_TEST(a_misaligned_pin_does_not_wait_for_the_gpu)
+TEST_WITH(SIMULATOR | CHUNKS, a_misaligned_pin_does_not_wait_for_the_gpu)
 {
     sim->misalign_pins();
     pinpool_pool *pool = new_pool(NULL);
@@ -81,7 +81,7 @@ SIM_TEST(a_reserve_waits_for_another_threads_unpin)
 {
     pinpool_pool *pool = new_pool("max_pinned=16M");
     OK(pinpool_free(must_alloc(pool, MIB)));
-    sim->hang("cudaFreeHost");
+    sim->hang(call_on_source("cudaFreeHost"));
     pthread_t trimmer = start_thread(trim_pool, pool);
     sim->await_hang();
     pthread_t reserver = start_thread(reserve_everything, pool);
@@ -107,7 +107,7 @@ SIM_TEST_EACH(hits_and_frees_go_on_while_a_thread_is_stuck_in_cuda, calls)
     pinpool_pool *pool = new_pool(NULL);
     shared_stream = new_stream();
     void *blocks[] = {must_alloc(pool, 100), must_alloc(pool, MIB)};
-    sim->hang(calls[_i]);
+    sim->hang(call_on_source(calls[_i]));
     pthread_t stuck = start_thread(make_every_call, pool);
     sim->await_hang();
     for (size_t i = 0; i < ARRAY_LENGTH(blocks); i++)
@@ -144,7 +144,7 @@ SIM_TEST(threads_that_miss_together_share_one_chunk)
 {
     pinpool_pool *pool = new_pool(NULL);
     struct request requests[8];
-    sim->hang("cudaHostAlloc");
+    sim->hang(call_on_source("cudaHostAlloc"));
     for (size_t i = 0; i < ARRAY_LENGTH(requests); i++) {
         requests[i] = (struct request){.pool = pool, .size = 4 * KIB};
         start_request(&requests[i]);

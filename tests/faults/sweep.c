@@ -4,6 +4,7 @@
  */
 #include "faults/host_faults.h"
 #include "model/heap_check.h"
+#include "pool/pool.h"
 #include "support/child.h"
 #include "support/fixtures.h"
 
@@ -17,9 +18,18 @@ static const struct sweep {
     int error;
     const char *options;
 } sweeps[] = {
-    {BROKEN, "source=hostalloc"}, {SHORT, "source=hostalloc,device=1"},
-    {BROKEN, "source=pageable"},  {HOST, "source=hostalloc"},
-    {HOST, "source=pageable"},    {HOST, "debug=on"},
+    {BROKEN, "source=hostalloc"},
+    {SHORT, "source=hostalloc,device=1"},
+    {BROKEN, "source=pageable"},
+    {BROKEN, "source=register"},
+    {SHORT, "source=register"},
+    {HOST, "source=register"},
+    {BROKEN, "source=vmm,decay=off"},
+    {SHORT, "source=auto,decay=off"},
+    {HOST, "source=vmm"},
+    {HOST, "source=hostalloc"},
+    {HOST, "source=pageable"},
+    {HOST, "debug=on"},
 };
 
 static const struct sweep *sweep;
@@ -47,7 +57,7 @@ static bool was_stopped_by_fault(pinpool_status status)
 {
     const char *failed = disarm();
     REQUIRE(cudaGetLastError() == cudaSuccess);
-    if (pool)
+    if (pool && !pool->decay.started) /* that thread would be a running call */
         check_heap(pool);
     if (!failed || (status != PINPOOL_ERR_CUDA && status != PINPOOL_ERR_NO_MEMORY))
         return false;
@@ -162,8 +172,16 @@ static void wait_and_fence(void)
 
 static void grow_and_shrink(void)
 {
-    give(take(20 * MIB));
-    give(take(40 * MIB)); /* at the budget, so it unpins first */
+    void *first = take(10 * MIB);
+    /* Between pieces this keeps the next block from growing in place; in a chunk it is in the way.
+     */
+    void *between = pool->supply.source.ops->maps_pieces ? take(2 * MIB) : NULL;
+    give(first);
+    give(take(22 * MIB)); /* at the budget, so it unpins first */
+    give(between);
+    for (int tick = 0; tick <= TICKS_PER_DECAY && pool->arenas.heap.range; tick++)
+        ABSORB((pp_decay_tick(pool), PINPOOL_OK));
+    give(take(4 * MIB));
     MUST(pinpool_trim(pool, 0));
     MUST(pinpool_reserve(pool, 4 * MIB));
     pinpool_stats stats;
@@ -184,7 +202,7 @@ static void run(void *unused)
 {
     (void)unused;
     char options[128];
-    (void)snprintf(options, sizeof options, "max_pinned=64M,reserve=2M,%s", sweep->options);
+    (void)snprintf(options, sizeof options, "max_pinned=31M,reserve=2M,%s", sweep->options);
     CUDA(cudaSetDevice(0));
     MUST(pinpool_create(options, &pool));
     copy_while_stopped_and_in_a_graph();
@@ -196,7 +214,8 @@ static void run(void *unused)
     ABSORB(pinpool_destroy(last));
     OK(pinpool_shutdown());
     expect_thread_as_it_was();
-    REQUIRE(sim->pinned_bytes() == 0 && sim->events() == 0 && host_faults_outstanding() == 0);
+    REQUIRE(sim->pinned_bytes() == 0 && sim->events() == 0 && sim->reservations() == 0);
+    REQUIRE(host_faults_outstanding() == 0);
 }
 
 SIM_TEST_EACH(every_request_of_a_run_can_fail, sweeps)

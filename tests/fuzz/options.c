@@ -40,6 +40,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         REQUIRE(settings.max_pinned > 0 && settings.max_pinned <= MAX_OPTION_SIZE);
         REQUIRE(settings.reserve <= MAX_OPTION_SIZE && settings.quarantine <= MAX_OPTION_SIZE);
         REQUIRE(settings.arenas >= 1 && settings.arenas <= MAX_ARENAS);
+        REQUIRE(settings.decay >= DECAY_OFF && settings.decay <= (int64_t)MAX_OPTION_SIZE);
+        REQUIRE(settings.numa_node >= NODE_OF_GPU && settings.numa_node < MAX_NODES);
         REQUIRE(settings.device >= GPU_ANY_DEVICE && pp_source_name(settings.source));
     } else {
         EXPECT(PINPOOL_ERR_INVALID, status);

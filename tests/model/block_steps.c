@@ -106,7 +106,7 @@ static void check_refusal(const struct call *call, const struct model_pool *owne
         EXPECT(call->timeout_ms < 0 ? PINPOOL_ERR_CANCELLED : PINPOOL_ERR_TIMEOUT, call->status);
         REQUIRE(is_patient);
         REQUIRE(immovable + before.live + before.pending > 0 ||
-                (call->timeout_ms == 0 && owner->is_pinned));
+                (call->timeout_ms == 0 && owner->is_pinned && !owner->maps_pieces));
     }
 }
 

@@ -14,6 +14,8 @@ struct census {
     size_t free_bytes;
     size_t free_slot_bytes;
     size_t chunk_bytes;
+    size_t holes;
+    size_t short_pieces;
 };
 
 static bool is_unused(const struct block *block)
@@ -66,6 +68,18 @@ static void count_slab(struct census *census, const struct extent *extent)
     }
 }
 
+static void count_hole(struct census *census, const struct extent *hole, size_t offset)
+{
+    REQUIRE(!hole->is_free && is_unused(&hole->block) && !(hole->below && hole->below->is_hole));
+    REQUIRE((offset + hole->block.capacity) % PIECE_BYTES == 0);
+    census->short_pieces += offset % PIECE_BYTES != 0;
+    census->holes++;
+    census->chunk_bytes -= hole->block.capacity;
+    size_t unmapped = round_up(offset, PIECE_BYTES);
+    REQUIRE(unmapped == offset + hole->block.capacity ||
+            sim->node_at(hole->chunk->base + unmapped) < 0);
+}
+
 static void count_chunk(struct census *census, const struct chunk *chunk)
 {
     size_t offset = 0;
@@ -73,7 +87,9 @@ static void count_chunk(struct census *census, const struct chunk *chunk)
     for (const struct extent *extent = chunk->first; extent; extent = extent->above) {
         REQUIRE(extent->chunk == chunk && extent->below == below);
         REQUIRE(block_base(&extent->block) == chunk->base + offset && extent->block.capacity > 0);
-        if (extent->is_free) {
+        if (extent->is_hole) {
+            count_hole(census, extent, offset);
+        } else if (extent->is_free) {
             REQUIRE(is_unused(&extent->block) && !extent->slab && !(below && below->is_free));
             census->free_runs++;
             census->free_bytes += extent->block.capacity;
@@ -95,20 +111,28 @@ static size_t count_index(const struct extent *root, size_t least, size_t most)
     if (!root)
         return 0;
     size_t capacity = root->block.capacity;
-    REQUIRE(root->is_free && capacity >= least && capacity <= most);
+    REQUIRE((root->is_free || root->is_hole) && capacity >= least && capacity <= most);
     return 1 + count_index(root->smaller, least, capacity) +
            count_index(root->larger, capacity, most);
 }
 
-static void check_free_runs(const struct census *census, const struct heap *heap)
+static size_t count_indexed(const struct extent_index *index)
 {
     size_t indexed = 0;
     for (size_t order = 0; order < 63; order++) {
-        const struct extent *tree = heap->free_runs.trees[order];
-        REQUIRE((tree != NULL) == (heap->free_runs.occupied >> order & 1));
+        const struct extent *tree = index->trees[order];
+        REQUIRE((tree != NULL) == (index->occupied >> order & 1));
         indexed += count_index(tree, (size_t)1 << order, ((size_t)2 << order) - 1);
     }
-    REQUIRE(indexed == census->free_runs && heap->free_bytes == census->free_bytes);
+    return indexed;
+}
+
+static void check_free_runs(const struct census *census, const struct heap *heap)
+{
+    REQUIRE(count_indexed(&heap->free_runs) == census->free_runs);
+    REQUIRE(heap->free_bytes == census->free_bytes);
+    REQUIRE(census->holes == (heap->range ? count_indexed(&heap->range->holes) : 0));
+    REQUIRE(census->short_pieces <= 1);
 }
 
 static void check_parked(const struct census *census, const pinpool_pool *pool)

@@ -1,7 +1,10 @@
 /* Steps on a whole pool. The first is the default pool. */
 #include "model/steps.h"
 
+#include "pool/pool.h"
+
 #include <stdio.h>
+#include <string.h>
 
 static pinpool_status run_create(struct call *call)
 {
@@ -32,15 +35,16 @@ static pinpool_status run_stats(struct call *call)
 
 struct model_pool *pick_pool(void)
 {
-    static const size_t budgets[] = {100 * KIB, MIB, 5 * MIB, 24 * MIB, 400 * MIB};
-    static const char *const sources[] = {"pageable", "hostalloc", "hostalloc,device=1"};
+    static const size_t budgets[] = {100 * KIB, MIB, 5 * MIB + 100, 15 * MIB, 24 * MIB, 200 * MIB};
+    static const char *const sources[] = {"pageable", "hostalloc",     "hostalloc,device=1",
+                                          "register", "vmm,decay=off", "auto,decay=off"};
     struct model_pool *owner = &model.pools[pick(POOLS)];
     if (owner->pool)
         return owner;
     size_t source = pick(ARRAY_LENGTH(sources));
     *owner = (struct model_pool){.budget = PICK_FROM(budgets), .is_pinned = source > 0};
     owner->reserve = pick(4) == 0 ? owner->budget / (1 + pick(2)) / (4 * KIB) * (4 * KIB) : 0;
-    owner->is_debug = owner->budget <= 5 * MIB && pick(3) == 0;
+    owner->is_debug = owner->budget <= 6 * MIB && pick(3) == 0;
     char options[256];
     (void)snprintf(options, sizeof options,
                    "source=%s,max_pinned=%zu,reserve=%zu,arenas=%zu,debug=%d,quarantine=512K",
@@ -48,6 +52,9 @@ struct model_pool *pick_pool(void)
     struct call call = {.run = run_create, .options = options, .by_twin = owner == model.pools};
     OK(make(&call));
     owner->pool = call.pool;
+    pinpool_description description;
+    OK(pinpool_describe(owner->pool, &description, sizeof description));
+    owner->maps_pieces = strcmp(description.source, "vmm") == 0;
     return owner;
 }
 
@@ -105,7 +112,24 @@ void step_trim(void)
     struct tally before = model_tally(owner);
     OK(make(&call));
     if (before.live + before.pending + before.held == 0)
-        REQUIRE(check_stats(owner, false).pinned_bytes <= max_size(call.size, owner->reserve));
+        REQUIRE(check_stats(owner, false).pinned_bytes <=
+                max_size(call.size, owner->reserve) +
+                    (owner->maps_pieces ? -owner->reserve % (2 * MIB) : 0));
+}
+
+/* The decay thread's work, at a moment of our choosing. */
+static pinpool_status run_decay(struct call *call)
+{
+    for (size_t i = 0; i < call->size && call->pool->supply.pinned_bytes > 0; i++)
+        pp_decay_tick(call->pool);
+    return PINPOOL_OK;
+}
+
+void step_decay(void)
+{
+    struct model_pool *owner = pick_pool();
+    if (owner->maps_pieces)
+        OK(make(&(struct call){.run = run_decay, .pool = owner->pool, .size = 1 + pick(6)}));
 }
 
 void step_stats(void)

@@ -6,7 +6,7 @@
 
 enum { CHOICES_PER_SEED = 16 << 10 };
 
-DECLARE_TEST(random_calls_agree_with_the_model, setting("PINPOOL_MODEL_SEEDS", 12), true)
+DECLARE_TEST(random_calls_agree_with_the_model, setting("PINPOOL_MODEL_SEEDS", 16), SIMULATOR)
 {
     uint64_t seed = setting("PINPOOL_MODEL_FIRST_SEED", 0) + (uint64_t)_i;
     (void)snprintf(failure_context, sizeof failure_context, "seed %llu, ",

@@ -40,10 +40,10 @@ static void take_step(void)
         void (*take)(void);
         size_t weight; /* of 256 */
     } steps[] = {
-        {step_alloc, 70}, {step_free, 20},          {step_record, 66},        {step_advance, 30},
-        {step_wait, 8},   {step_lookup, 6},         {step_misuse, 6},         {step_fence, 10},
-        {step_graph, 14}, {step_replace_stream, 6}, {step_replace_thread, 2}, {step_stats, 10},
-        {step_trim, 4},   {step_reserve, 2},        {step_destroy, 2},
+        {step_decay, 4},    {step_alloc, 66}, {step_free, 20},          {step_record, 66},
+        {step_advance, 30}, {step_wait, 8},   {step_lookup, 6},         {step_misuse, 6},
+        {step_fence, 10},   {step_graph, 14}, {step_replace_stream, 6}, {step_replace_thread, 2},
+        {step_stats, 10},   {step_trim, 4},   {step_reserve, 2},        {step_destroy, 2},
     };
     size_t i = 0;
     for (size_t choice = pick(256); choice >= steps[i].weight; i++)
@@ -68,7 +68,7 @@ static void wind_up(void)
     lanes_tear_down();
     sim->await_destructors();
     OK(pinpool_shutdown());
-    REQUIRE(sim->pinned_bytes() == 0 && sim->events() == 0);
+    REQUIRE(sim->pinned_bytes() == 0 && sim->events() == 0 && sim->reservations() == 0);
 }
 
 size_t run_sequence(const uint8_t *choices, size_t size)

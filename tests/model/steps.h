@@ -24,6 +24,7 @@ void destroy_pool(struct model_pool *owner);
 void step_destroy(void);
 void step_reserve(void);
 void step_trim(void);
+void step_decay(void);
 void step_stats(void);
 
 /* block_steps.c */

@@ -1,8 +1,6 @@
 #include "pool/options.h"
-#include "support/harness.h"
-#include "support/mock_tree.h"
-
-#include "pool/pool.h"
+#include "support/fixtures.h"
+#include "support/mock_host.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -124,6 +122,11 @@ TEST(anything_else_is_invalid_and_explained)
         {"device=4294967296", "device cannot be"},
         {"arenas=0", "1 to 256"},
         {"arenas=257", "1 to 256"},
+        {"decay=10", "with its unit"},
+        {"decay=-1s", "decay cannot be"},
+        {"decay=99999999999999h", "decay cannot be"},
+        {"numa_node=-2", "gpu, any"},
+        {"numa_node=1024", "numa_node cannot be"},
         {"shrink_before_growth=maybe", "on or off"},
         {"max_pinned=1,5G", "\"5G\" is not a key"},
         {"source=%s%n", "\"%s%n\""},
@@ -138,18 +141,37 @@ TEST(anything_else_is_invalid_and_explained)
     EXPECT(PINPOOL_ERR_INVALID, apply(memset(commas, ',', MAX_OPTIONS_LENGTH + 1), &settings));
 }
 
-TEST(a_request_beyond_the_cgroups_limit_is_refused_before_any_pin)
+TEST(times_read_as_meant)
+{
+    static const struct {
+        const char *options;
+        int64_t decay;
+    } times[] = {
+        {"", 10000},           {"decay=OFF", DECAY_OFF}, {"decay=0", 0},
+        {"decay=250 ms", 250}, {"decay=1.5s", 1500},     {"decay=2min", 120000},
+        {"decay=1h", 3600000},
+    };
+    for (size_t i = 0; i < ARRAY_LENGTH(times); i++) {
+        struct settings settings;
+        OK(apply(times[i].options, &settings));
+        ck_assert_int_eq(settings.decay, times[i].decay);
+    }
+}
+
+static const char *const sources[] = {"source=hostalloc", "source=register", "source=vmm",
+                                      "source=auto", "source=pageable"};
+
+TEST_EACH(a_request_beyond_the_cgroups_limit_is_refused_before_any_pin, sources)
 {
     static const char *const files[] = {"proc/self/cgroup", "0::/\n", "sys/fs/cgroup/memory.max",
                                         "1073741824\n", NULL};
     clearenv();
-    struct host_facts confined = pp_host_facts(new_mock_tree(files));
-    struct settings settings = pp_settings_default(&confined);
-    pinpool_pool *pool;
+    pinpool_pool *pool = new_pool_on_host(sources[_i], files);
     void *block;
-    OK(pp_pool_create(&settings, &pool));
     EXPECT(PINPOOL_ERR_BUDGET, pinpool_alloc(pool, 2 * GIB, &block));
     EXPECT_MESSAGE("819.1 MiB");
-    ck_assert_uint_eq(pool->supply.pin_calls, 0);
-    OK(pp_pool_destroy(pool));
+    ck_assert_uint_eq(stats_of(pool).pin_calls, 0);
+    pinpool_description description;
+    OK(pinpool_describe(pool, &description, sizeof description));
+    ck_assert(description.cgroup_limit_bytes == GIB && description.ranks == 1);
 }

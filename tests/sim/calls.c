@@ -46,6 +46,12 @@ size_t sim_setting(const char *name, size_t otherwise)
     return text ? strtoull(text, NULL, 10) : otherwise;
 }
 
+bool sim_lacks(const char *feature)
+{
+    const char *text = getenv("PINPOOL_SIM_LACKS");
+    return text && strstr(text, feature);
+}
+
 static void set_trap(struct trap *trap, const char *call, unsigned nth)
 {
     call = call ? call : "";
@@ -224,6 +230,20 @@ static size_t control_events(void)
     return events;
 }
 
+static size_t control_reservations(void)
+{
+    size_t reservations;
+    LOCKED(reservations = sim_reservations);
+    return reservations;
+}
+
+static int control_node_at(const void *address)
+{
+    int node;
+    LOCKED(node = sim_node_at(address));
+    return node;
+}
+
 static unsigned control_unpins_waiting(void)
 {
     unsigned unpins;
@@ -251,6 +271,8 @@ EXPORT const struct pinpool_sim pinpool_sim = {
     .calls_on_this_thread = control_calls,
     .pinned_bytes = control_pinned_bytes,
     .events = control_events,
+    .reservations = control_reservations,
+    .node_at = control_node_at,
     .unpins_waiting = control_unpins_waiting,
     .has_context = control_has_context,
 };

@@ -29,8 +29,8 @@ static int copy(struct op op, enum cudaMemcpyKind kind, cudaStream_t stream, boo
         return error;
     enum cudaMemoryType to;
     enum cudaMemoryType from;
-    if (sim_classify(op.to, op.size, &to) || sim_classify(op.from, op.size, &from) ||
-        !fits_kind(kind, to, from))
+    if (sim_classify(op.to, op.size, queue->context, &to) ||
+        sim_classify(op.from, op.size, queue->context, &from) || !fits_kind(kind, to, from))
         return cudaErrorInvalidValue;
     op.value = to == cudaMemoryTypeDevice && is_chosen_to_flip();
     waits |= to == cudaMemoryTypeUnregistered && !queue->capture;
@@ -51,7 +51,7 @@ static int fill(void *to, int value, size_t size, cudaStream_t stream)
     int error = sim_resolve(stream, &queue);
     if (error)
         return error;
-    if (sim_classify(to, size, &type) || type == cudaMemoryTypeUnregistered)
+    if (sim_classify(to, size, queue->context, &type) || type == cudaMemoryTypeUnregistered)
         return cudaErrorInvalidValue;
     return sim_submit(queue, (struct op){.kind = OP_FILL, .to = to, .value = value, .size = size});
 }

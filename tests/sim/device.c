@@ -2,6 +2,8 @@
 #include "internal.h"
 
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 enum { MAX_PUSHED = 16 };
@@ -125,6 +127,28 @@ int sim_synchronize_device(void)
     return error ? error : sim_current()->sticky_error;
 }
 
+static int node_of(int ordinal)
+{
+    const char *list = getenv("PINPOOL_SIM_NODES");
+    for (int i = 0; list && i < ordinal; i++)
+        list = strchr(list + 1, ',');
+    return list ? (int)strtol(list + (*list == ','), NULL, 10) : 0;
+}
+
+int sim_attribute(int *value, int attribute, int ordinal)
+{
+    enum { HOST_NUMA_ID = 134 };
+    if (!sim_device(ordinal))
+        return cudaErrorInvalidDevice;
+    if (attribute == CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED)
+        return ASSIGN(value, !sim_lacks("register"));
+    if (attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)
+        return ASSIGN(value, !sim_lacks("vmm"));
+    if (attribute == HOST_NUMA_ID && !sim_lacks("host_numa"))
+        return ASSIGN(value, node_of(ordinal));
+    return cudaErrorInvalidValue;
+}
+
 static int describe(struct cudaDeviceProp *properties, int ordinal)
 {
     if (!sim_device(ordinal))
@@ -158,6 +182,11 @@ cudaError_t cudaSetDevice(int device)
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *prop, int device)
 {
     return UNBOUND_CALL(describe(prop, device));
+}
+
+cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attr, int device)
+{
+    return UNBOUND_CALL(sim_attribute(value, (int)attr, device));
 }
 
 cudaError_t cudaDeviceSynchronize(void)

@@ -20,6 +20,11 @@ static CUresult device_count(int *count)
     return DRIVER_CALL("cuDeviceGetCount", ASSIGN(count, sim_device_count()));
 }
 
+static CUresult device_attribute(int *value, CUdevice_attribute attribute, CUdevice device)
+{
+    return DRIVER_CALL("cuDeviceGetAttribute", sim_attribute(value, (int)attribute, device));
+}
+
 static CUresult primary_state(CUdevice device, unsigned *flags, int *active)
 {
     *flags = 0;
@@ -144,6 +149,48 @@ static CUresult event_query(CUevent event)
     return DRIVER_CALL("cuEventQuery", sim_event_query(event));
 }
 
+static CUresult address_reserve(CUdeviceptr *address, size_t size, size_t alignment,
+                                CUdeviceptr wanted, unsigned long long flags)
+{
+    (void)alignment, (void)wanted, (void)flags;
+    return DRIVER_CALL("cuMemAddressReserve", sim_address_reserve(address, size));
+}
+
+static CUresult address_free(CUdeviceptr address, size_t size)
+{
+    return DRIVER_CALL("cuMemAddressFree", sim_address_free(address, size));
+}
+
+static CUresult allocation_create(CUmemGenericAllocationHandle *handle, size_t size,
+                                  const CUmemAllocationProp *properties, unsigned long long flags)
+{
+    (void)flags;
+    return DRIVER_CALL("cuMemCreate", sim_allocation_create(handle, size, properties));
+}
+
+static CUresult allocation_release(CUmemGenericAllocationHandle handle)
+{
+    return DRIVER_CALL("cuMemRelease", sim_allocation_release(handle));
+}
+
+static CUresult map(CUdeviceptr address, size_t size, size_t offset,
+                    CUmemGenericAllocationHandle handle, unsigned long long flags)
+{
+    (void)offset, (void)flags;
+    return DRIVER_CALL("cuMemMap", sim_map(address, size, handle));
+}
+
+static CUresult unmap(CUdeviceptr address, size_t size)
+{
+    return DRIVER_CALL("cuMemUnmap", sim_unmap(address, size));
+}
+
+static CUresult set_access(CUdeviceptr address, size_t size, const CUmemAccessDesc *access,
+                           size_t length)
+{
+    return DRIVER_CALL("cuMemSetAccess", sim_set_access(address, size, access, length));
+}
+
 static CUresult look_up(const char *name, void **address, int version, cuuint64_t flags,
                         CUdriverProcAddressQueryResult *result);
 
@@ -178,6 +225,14 @@ static const struct {
     {"cuEventDestroy", (any_function)event_destroy},
     {"cuEventRecord", (any_function)event_record},
     {"cuEventQuery", (any_function)event_query},
+    {"cuDeviceGetAttribute", (any_function)device_attribute},
+    {"cuMemAddressReserve", (any_function)address_reserve},
+    {"cuMemAddressFree", (any_function)address_free},
+    {"cuMemCreate", (any_function)allocation_create},
+    {"cuMemRelease", (any_function)allocation_release},
+    {"cuMemMap", (any_function)map},
+    {"cuMemUnmap", (any_function)unmap},
+    {"cuMemSetAccess", (any_function)set_access},
 };
 
 /* An unknown name succeeds and gives NULL, as it does in CUDA 12. */

@@ -27,6 +27,8 @@ static const struct error_text *text_of(cudaError_t error)
         TEXT(cudaErrorNotReady, "not complete yet"),
         TEXT(cudaErrorContextIsDestroyed, "the context has ended"),
         TEXT(cudaErrorLaunchFailure, "a kernel failed"),
+        TEXT(cudaErrorHostMemoryAlreadyRegistered, "the memory is pinned already"),
+        TEXT(cudaErrorNotSupported, "the driver lacks this"),
         TEXT(cudaErrorStreamCaptureUnsupported, "not allowed during a capture"),
         TEXT(cudaErrorStreamCaptureInvalidated, "the capture was ruined earlier"),
         TEXT(cudaErrorStreamCaptureImplicit, "the legacy stream would join a capture"),

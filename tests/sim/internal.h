@@ -37,6 +37,7 @@ CUresult sim_leave_driver(int error);
 _Noreturn void sim_crash(const char *reason);
 void *sim_calloc(size_t size);
 size_t sim_setting(const char *name, size_t otherwise);
+bool sim_lacks(const char *feature);
 
 /* Most runtime calls give a thread that has no context the one of its current device. */
 #define RUNTIME_CALL(work) sim_leave_runtime(sim_enter(__func__, true) ? (work) : sim_refusal())
@@ -65,6 +66,7 @@ int sim_release(int ordinal);
 int sim_push(CUcontext context);
 int sim_pop(CUcontext *context);
 int sim_synchronize_device(void);
+int sim_attribute(int *value, int attribute, int ordinal);
 
 /* queue.c: a stream's work, and the thread that does it. */
 
@@ -159,6 +161,22 @@ int sim_object_create(CUuserObject *object, void *argument, cudaHostFn_t destruc
 void sim_object_retain(CUuserObject object);
 void sim_object_release(CUuserObject object, bool later);
 
+/* mapping.c */
+
+extern size_t sim_reservations;
+
+int sim_address_reserve(CUdeviceptr *address, size_t size);
+int sim_address_free(CUdeviceptr address, size_t size);
+int sim_allocation_create(CUmemGenericAllocationHandle *handle, size_t size,
+                          const CUmemAllocationProp *properties);
+int sim_allocation_release(CUmemGenericAllocationHandle handle);
+int sim_map(CUdeviceptr address, size_t size, CUmemGenericAllocationHandle handle);
+int sim_unmap(CUdeviceptr address, size_t size);
+int sim_set_access(CUdeviceptr address, size_t size, const CUmemAccessDesc *access, size_t length);
+bool sim_is_reserved(const void *address);
+bool sim_may_access(const void *address, size_t size, int device);
+int sim_node_at(const void *address);
+
 /* memory.c */
 
 struct pin_rules {
@@ -170,8 +188,9 @@ struct pin_rules {
 extern struct pin_rules sim_pin_rules;
 extern size_t sim_pinned_bytes;
 
-/* The kind of memory that the whole range is in. Fails if the range leaves its allocation. */
-int sim_classify(const void *address, size_t size, enum cudaMemoryType *type);
+/* The kind of memory that the whole range is in. Fails if it leaves its allocation, or is closed to
+ * user. */
+int sim_classify(const void *address, size_t size, CUcontext user, enum cudaMemoryType *type);
 void sim_free_all(CUcontext context);
 
 #endif

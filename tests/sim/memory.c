@@ -2,6 +2,7 @@
 #include "internal.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 
 #define MIB ((size_t)1 << 20)
@@ -10,7 +11,7 @@ struct region {
     struct region *next;
     char *base;
     size_t size;
-    void *raw;
+    void *raw; /* NULL if it is the program's own memory, registered */
     enum cudaMemoryType type;
     CUcontext context;
 };
@@ -27,8 +28,11 @@ static struct region *region_at(const void *address)
     return region;
 }
 
-int sim_classify(const void *address, size_t size, enum cudaMemoryType *type)
+int sim_classify(const void *address, size_t size, CUcontext user, enum cudaMemoryType *type)
 {
+    *type = cudaMemoryTypeHost;
+    if (sim_is_reserved(address))
+        return sim_may_access(address, size, user->ordinal) ? 0 : cudaErrorInvalidValue;
     const struct region *region = region_at(address);
     *type = region ? region->type : cudaMemoryTypeUnregistered;
     if (!address ||
@@ -45,6 +49,14 @@ static size_t *usage_of(enum cudaMemoryType type, CUcontext context)
 static size_t raw_size_of(size_t size)
 {
     return size + 3 * MIB;
+}
+
+static void add_region(char *base, size_t size, void *raw, enum cudaMemoryType type)
+{
+    struct region *region = sim_calloc(sizeof *region);
+    *region = (struct region){regions, base, size, raw, type, sim_current()};
+    regions = region;
+    *usage_of(type, sim_current()) += size;
 }
 
 static int check_call(void)
@@ -70,11 +82,20 @@ static int allocate(void **pointer, size_t size, enum cudaMemoryType type)
     char *base = raw + (-(uintptr_t)raw & (2 * MIB - 1));
     if (host && (size < MIB || sim_pin_rules.misaligned))
         base += 512;
-    struct region *region = sim_calloc(sizeof *region);
-    *region = (struct region){regions, base, size, raw, type, sim_current()};
-    regions = region;
-    *usage += size;
-    *pointer = base;
+    add_region(base, size, raw, type);
+    return ASSIGN(pointer, base);
+}
+
+static int enrol(void *base, size_t size)
+{
+    int error = sim_lacks("register") ? cudaErrorNotSupported : check_call();
+    if (error || !base || size == 0)
+        return error ? error : cudaErrorInvalidValue;
+    if (region_at(base) || region_at((char *)base + size - 1))
+        return cudaErrorHostMemoryAlreadyRegistered;
+    if (sim_pinned_bytes + size > sim_pin_rules.total_limit || size > sim_pin_rules.call_limit)
+        return cudaErrorMemoryAllocation;
+    add_region(base, size, NULL, cudaMemoryTypeHost);
     return 0;
 }
 
@@ -85,17 +106,19 @@ static void discard(struct region *region)
         link = &(*link)->next;
     *link = region->next;
     *usage_of(region->type, region->context) -= region->size;
-    munmap(region->raw, raw_size_of(region->size));
+    if (region->raw)
+        munmap(region->raw, raw_size_of(region->size));
     free(region);
 }
 
-static int release(void *pointer, enum cudaMemoryType type)
+static int release(void *pointer, enum cudaMemoryType type, bool registered)
 {
     int error = check_call();
     if (error || !pointer)
         return error;
     struct region *region = region_at(pointer);
-    if (!region || region->base != pointer || region->type != type)
+    if (!region || region->base != pointer || region->type != type ||
+        registered == (region->raw != NULL))
         return cudaErrorInvalidValue;
     sim_unpins_waiting += type == cudaMemoryTypeHost;
     sim_await_device(region->context);
@@ -118,7 +141,7 @@ void sim_free_all(CUcontext context)
 static int device_pointer_of(void **device_pointer, void *host)
 {
     const struct region *region = region_at(host);
-    if (!region || region->type != cudaMemoryTypeHost)
+    if (sim_node_at(host) < 0 && (!region || region->type != cudaMemoryTypeHost))
         return cudaErrorInvalidValue;
     return ASSIGN(device_pointer, host);
 }
@@ -127,13 +150,14 @@ static int describe(struct cudaPointerAttributes *attributes, const void *pointe
 {
     const struct region *region = region_at(pointer);
     *attributes = (struct cudaPointerAttributes){.device = cudaInvalidDeviceId};
-    if (!region)
+    if (!region && sim_node_at(pointer) < 0)
         return 0;
-    char *address = region->base + ((const char *)pointer - region->base);
-    attributes->type = region->type;
-    attributes->device = region->context->ordinal;
+    void *address;
+    memcpy(&address, &pointer, sizeof address);
+    attributes->type = region ? region->type : cudaMemoryTypeHost;
+    attributes->device = region ? region->context->ordinal : 0;
     attributes->devicePointer = address;
-    attributes->hostPointer = region->type == cudaMemoryTypeHost ? address : NULL;
+    attributes->hostPointer = attributes->type == cudaMemoryTypeHost ? address : NULL;
     return 0;
 }
 
@@ -157,7 +181,18 @@ cudaError_t cudaMallocHost(void **ptr, size_t size)
 
 cudaError_t cudaFreeHost(void *ptr)
 {
-    return RUNTIME_CALL(release(ptr, cudaMemoryTypeHost));
+    return RUNTIME_CALL(release(ptr, cudaMemoryTypeHost, false));
+}
+
+cudaError_t cudaHostRegister(void *ptr, size_t size, unsigned flags)
+{
+    (void)flags;
+    return RUNTIME_CALL(enrol(ptr, size));
+}
+
+cudaError_t cudaHostUnregister(void *ptr)
+{
+    return RUNTIME_CALL(release(ptr, cudaMemoryTypeHost, true));
 }
 
 cudaError_t cudaMalloc(void **devPtr, size_t size)
@@ -167,7 +202,7 @@ cudaError_t cudaMalloc(void **devPtr, size_t size)
 
 cudaError_t cudaFree(void *devPtr)
 {
-    return RUNTIME_CALL(release(devPtr, cudaMemoryTypeDevice));
+    return RUNTIME_CALL(release(devPtr, cudaMemoryTypeDevice, false));
 }
 
 cudaError_t cudaHostGetDevicePointer(void **pDevice, void *pHost, unsigned flags)

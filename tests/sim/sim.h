@@ -7,6 +7,10 @@
  * The environment sets the machine: PINPOOL_SIM_DEVICES (2; 0 is a host with no GPU) and
  * PINPOOL_SIM_DEVICE_MIB (4096). PINPOOL_SIM_FAIL=NAME:N or =N fails the Nth call, as fail_call
  * does. PINPOOL_SIM_FLIP=N flips one bit in the Nth copy to a device.
+ *
+ * PINPOOL_SIM_LACKS lists what the driver is without: register, vmm, and host_numa (as before CUDA
+ * 12.2). PINPOOL_SIM_NODES lists each device's NUMA node (0), and PINPOOL_SIM_FULL_NODE names one
+ * that has no memory left for pieces.
  */
 #ifndef PINPOOL_TESTS_SIM_H
 #define PINPOOL_TESTS_SIM_H
@@ -38,6 +42,10 @@ struct pinpool_sim {
     uint64_t (*calls_on_this_thread)(void);
     size_t (*pinned_bytes)(void);
     size_t (*events)(void);
+    /* Ranges of address space, and handles of pieces. */
+    size_t (*reservations)(void);
+    /* Of a mapped piece; otherwise -1. */
+    int (*node_at)(const void *address);
     unsigned (*unpins_waiting)(void);
     int (*has_context)(int device);
 };

@@ -2,6 +2,8 @@
  */
 #include "support/fixtures.h"
 
+#include <stdlib.h>
+
 TEST(a_copy_from_pinned_memory_reads_it_later)
 {
     void *device = new_device_memory(KIB);
@@ -40,6 +42,19 @@ TEST_EACH(an_unsafe_call_ruins_a_capture, offences)
         ck_assert(offence == ASK_FOR_ID ? cudaStreamGetId(stream, &id) : cudaDeviceSynchronize());
     cudaGraph_t graph;
     ck_assert_int_eq(cudaStreamEndCapture(stream, &graph), cudaErrorStreamCaptureInvalidated);
+}
+
+TEST(a_copy_cannot_span_two_registrations)
+{
+    void *device = new_device_memory(4 * MIB);
+    char *host = aligned_alloc(2 * MIB, 4 * MIB);
+    CUDA(cudaHostRegister(host, 2 * MIB, cudaHostRegisterDefault));
+    CUDA(cudaHostRegister(host + 2 * MIB, 2 * MIB, cudaHostRegisterDefault));
+    ck_assert_int_eq(cudaMemcpyAsync(device, host, 4 * MIB, cudaMemcpyHostToDevice, NULL),
+                     cudaErrorInvalidValue);
+    CUDA(cudaHostUnregister(host));
+    CUDA(cudaHostUnregister(host + 2 * MIB));
+    free(host);
 }
 
 static atomic_bool unpinned;

@@ -1,13 +1,22 @@
 #include "source/source.h"
 #include "support/fixtures.h"
 
-static const enum source_kind kinds[] = {SOURCE_HOSTALLOC, SOURCE_PAGEABLE};
+#include <stdlib.h>
+#include <sys/prctl.h>
+
+static const enum source_kind kinds[] = {SOURCE_HOSTALLOC, SOURCE_REGISTER, SOURCE_PAGEABLE};
+
+static void open_source(struct source *source, enum source_kind kind)
+{
+    struct numa_facts numa = pp_numa_facts("");
+    OK(pp_source_open(source, (struct source_wish){kind, GPU_ANY_DEVICE, NODE_OF_GPU}, &numa));
+}
 
 TEST_EACH(a_mapping_is_aligned_and_writable_to_its_end, kinds)
 {
     static const size_t sizes[] = {1, 5000, MIB, 2 * MIB, 5 * MIB + 1};
     struct source source;
-    OK(pp_source_open(&source, kinds[_i], GPU_ANY_DEVICE));
+    open_source(&source, kinds[_i]);
     for (size_t i = 0; i < 2 * ARRAY_LENGTH(sizes); i++) {
         size_t alignment = i % 2 ? PAGE_BYTES : GRANULE_BYTES;
         struct mapping mapping;
@@ -15,7 +24,7 @@ TEST_EACH(a_mapping_is_aligned_and_writable_to_its_end, kinds)
         ck_assert_uint_eq(padding_to(mapping.base, alignment), 0);
         ck_assert_uint_eq(mapping.size, sizes[i / 2]);
         ck_assert(mapping.base + sizes[i / 2] <= (char *)mapping.raw + mapping.raw_size);
-        ck_assert_int_eq(mapping.device_base != NULL, kinds[_i] == SOURCE_HOSTALLOC);
+        ck_assert_int_eq(mapping.device_base != NULL, kinds[_i] != SOURCE_PAGEABLE);
         memset(mapping.base, 1, sizes[i / 2]);
         OK(source.ops->unpin(&source, &mapping));
     }
@@ -26,7 +35,70 @@ TEST(more_than_the_address_space_is_no_memory)
 {
     struct source source;
     struct mapping mapping;
-    OK(pp_source_open(&source, SOURCE_PAGEABLE, GPU_ANY_DEVICE));
+    open_source(&source, SOURCE_PAGEABLE);
     EXPECT(PINPOOL_ERR_NO_MEMORY, source.ops->pin(&source, (size_t)1 << 60, PAGE_BYTES, &mapping));
     EXPECT_MESSAGE("host memory");
+}
+
+TEST(registering_works_without_huge_pages_and_on_one_processor)
+{
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET((size_t)sched_getcpu(), &one);
+    ck_assert_int_eq(sched_setaffinity(0, sizeof one, &one), 0);
+    ck_assert_int_eq(prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0), 0);
+    void *device = new_device_memory(64 * MIB);
+    size_t before = resident_bytes();
+    void *block = new_block(new_pool("source=register"), 64 * MIB);
+    ck_assert_uint_ge(resident_bytes(), before + 60 * MIB);
+    CUDA(cudaMemcpy(device, memset(block, 3, 64 * MIB), 64 * MIB, cudaMemcpyHostToDevice));
+    ck_assert(device_bytes_are(device, 64 * MIB, 3));
+}
+
+static const char *source_of(pinpool_pool *pool)
+{
+    pinpool_description description;
+    OK(pinpool_describe(pool, &description, sizeof description));
+    return description.source;
+}
+
+TEST(the_default_source_is_hostalloc_and_auto_says_what_it_picked)
+{
+    pinpool_pool *pool;
+    OK(pinpool_default(NULL, &pool));
+    ck_assert_str_eq(source_of(pool), "hostalloc");
+    ck_assert_str_eq(source_of(new_pool("source=auto")), "vmm");
+}
+
+static const struct driver {
+    const char *lacks;
+    const char *best;
+    const char *refused;
+    const char *reason;
+} drivers[] = {
+    {"vmm", "register", "source=vmm", "no virtual memory management on GPU 0"},
+    {"host_numa", "register", "source=vmm", "12.2"},
+    {"register", "vmm", "source=register", "no cudaHostRegister"},
+    {"vmm,register", "hostalloc", "source=register", "source=auto"},
+};
+
+SIM_TEST_EACH(a_source_that_the_driver_lacks_is_refused_or_passed_over, drivers)
+{
+    setenv("PINPOOL_SIM_LACKS", drivers[_i].lacks, 1);
+    pinpool_pool *pool;
+    EXPECT(PINPOOL_ERR_UNSUPPORTED, pinpool_create(drivers[_i].refused, &pool));
+    EXPECT_MESSAGE(drivers[_i].reason);
+    pool = new_pool("source=auto");
+    ck_assert_str_eq(source_of(pool), drivers[_i].best);
+    ck_assert(!sim->has_context(0));
+    memset(new_block(pool, MIB), 1, MIB);
+}
+
+TEST(without_a_gpu_auto_is_pageable)
+{
+    setenv(sim ? "PINPOOL_SIM_DEVICES" : "CUDA_VISIBLE_DEVICES", sim ? "0" : "", 1);
+    pinpool_pool *pool = new_pool("source=auto");
+    ck_assert_str_eq(source_of(pool), "pageable");
+    free_one_on(pool, MIB, NULL);
+    EXPECT(PINPOOL_ERR_NO_DEVICE, pinpool_create("source=auto,device=0", &pool));
 }

@@ -9,8 +9,6 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <unistd.h>
 
 enum { THREADS = 32, STREAMS = 64, DEPTH = 4, REPLAYS = 3 };
 #define MAX_SIZE MIB
@@ -221,14 +219,6 @@ static void *work(void *argument)
     return NULL;
 }
 
-static size_t resident_bytes(void)
-{
-    char text[128] = "";
-    FILE *file = fopen("/proc/self/statm", "r");
-    REQUIRE(file && fgets(text, sizeof text, file) && fclose(file) == 0);
-    return strtoull(strchr(text, ' '), NULL, 10) * (size_t)sysconf(_SC_PAGESIZE);
-}
-
 struct footprint {
     size_t resident;
     size_t metadata;
@@ -277,7 +267,8 @@ __attribute__((constructor)) static void allow_a_long_run(void)
     timeout_seconds += (double)setting("PINPOOL_STRESS_CALLS", 0) / 1e4;
 }
 
-static const char *const options[] = {"source=hostalloc"};
+static const char *const options[] = {"source=hostalloc", "source=register",
+                                      "source=vmm,decay=4ms"};
 
 TEST_EACH(every_copied_byte_arrives_and_memory_stays_flat, options)
 {

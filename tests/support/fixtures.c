@@ -1,8 +1,10 @@
 #include "support/fixtures.h"
 
 #include <semaphore.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 static sem_t resumed;
 static bool stream_is_stopped;
@@ -20,10 +22,31 @@ static void destroy_pool(void *pool)
     OK(pinpool_destroy(pool));
 }
 
+const char *on_source(const char *options)
+{
+    static _Thread_local char text[256];
+    (void)snprintf(text, sizeof text, "source=%s,%s", tested_source, options ? options : "");
+    return text;
+}
+
+const char *call_on_source(const char *call)
+{
+    static const char *const kin[][3] = {
+        {"cudaHostAlloc", "cudaHostRegister", "cuMemCreate"},
+        {"cudaFreeHost", "cudaHostUnregister", "cuMemUnmap"},
+        {"cudaHostGetDevicePointer", "cudaHostGetDevicePointer", "cuMemSetAccess"},
+    };
+    for (size_t i = 0; i < ARRAY_LENGTH(kin); i++) {
+        if (strcmp(call, kin[i][0]) == 0)
+            return kin[i][source_is("vmm") ? 2 : source_is("register")];
+    }
+    return call;
+}
+
 pinpool_pool *new_pool(const char *options)
 {
     pinpool_pool *pool;
-    OK(pinpool_create(options, &pool));
+    OK(pinpool_create(on_source(options), &pool));
     defer(destroy_pool, pool);
     return pool;
 }
@@ -171,6 +194,14 @@ void *join_thread(pthread_t thread)
     void *result;
     REQUIRE(pthread_join(thread, &result) == 0);
     return result;
+}
+
+size_t resident_bytes(void)
+{
+    char line[256];
+    FILE *file = fopen("/proc/self/statm", "r");
+    REQUIRE(file && fgets(line, sizeof line, file) && fclose(file) == 0);
+    return strtoull(strchr(line, ' '), NULL, 10) * (size_t)sysconf(_SC_PAGESIZE);
 }
 
 void sleep_ms(long milliseconds)

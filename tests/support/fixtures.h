@@ -6,6 +6,13 @@
 
 #include <pthread.h>
 
+/* The options, on the tested source unless they name another. Valid until this thread's next call.
+ */
+const char *on_source(const char *options);
+/* What the tested source calls in place of cudaHostAlloc and its kin. Other names stay as they are.
+ */
+const char *call_on_source(const char *call);
+
 pinpool_pool *new_pool(const char *options);
 pinpool_stats stats_of(pinpool_pool *pool);
 void *must_alloc(pinpool_pool *pool, size_t size);
@@ -32,6 +39,7 @@ cudaGraphExec_t instantiate(cudaGraph_t graph);
 
 pthread_t start_thread(void *(*run)(void *), void *argument);
 void *join_thread(pthread_t thread);
+size_t resident_bytes(void);
 void sleep_ms(long milliseconds);
 
 /* An allocation on a thread of its own. The caller sets the first three fields. */

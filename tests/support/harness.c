@@ -8,11 +8,12 @@
 enum { MAX_TESTS = 512, MAX_CLEANUPS = 4096 };
 
 double timeout_seconds = 60;
+const char *tested_source = "hostalloc";
 
 static struct entry {
     const TTest *test;
     int runs;
-    bool needs_simulator;
+    unsigned needs;
     char suite[64];
 } entries[MAX_TESTS];
 static size_t entry_count;
@@ -24,12 +25,12 @@ static struct cleanup {
 static size_t cleanup_count;
 
 /* tests/contract/reuse.c is the suite "reuse". */
-void add_test(const TTest *test, int runs, bool needs_simulator)
+void add_test(const TTest *test, int runs, unsigned needs)
 {
     if (entry_count == MAX_TESTS)
         abort();
     struct entry *entry = &entries[entry_count++];
-    *entry = (struct entry){.test = test, .runs = runs, .needs_simulator = needs_simulator};
+    *entry = (struct entry){.test = test, .runs = runs, .needs = needs};
     const char *name = strrchr(test->file, '/') + 1;
     (void)snprintf(entry->suite, sizeof entry->suite, "%.*s", (int)strcspn(name, "."), name);
 }
@@ -56,6 +57,7 @@ static void clean_up(void)
     if (sim) {
         ck_assert_uint_eq(sim->pinned_bytes(), 0);
         ck_assert_uint_eq(sim->events(), 0);
+        ck_assert_uint_eq(sim->reservations(), 0);
     }
 }
 
@@ -63,6 +65,17 @@ static bool is_chosen(const char *variable, const char *name)
 {
     const char *chosen = getenv(variable);
     return !chosen || strcmp(chosen, name) == 0;
+}
+
+static const char *unmet_need(const struct entry *entry)
+{
+#ifndef PINPOOL_LIBNUMA
+    if (entry->needs & LIBNUMA)
+        return "a build with libnuma";
+#endif
+    if ((entry->needs & SIMULATOR) && !sim)
+        return "the simulator";
+    return (entry->needs & CHUNKS) && source_is("vmm") ? "a source that pins chunks" : NULL;
 }
 
 /* Gives the number of failures. */
@@ -98,16 +111,18 @@ int main(void)
     report_failure = tell_check;
     (void)setvbuf(stdout, NULL, _IOLBF, 0);
     unsetenv("PINPOOL_CONF");
-    printf("# on %s\n", sim ? "the simulated runtime" : "the real CUDA runtime");
+    const char *source = getenv("PINPOOL_TEST_SOURCE");
+    tested_source = source ? source : tested_source;
+    printf("# on the %s runtime, and %s\n", sim ? "simulated" : "real CUDA", tested_source);
     int number = 0;
     int failures = 0;
     for (const struct entry *entry = entries; entry < entries + entry_count; entry++) {
         if (!is_chosen("CK_RUN_SUITE", entry->suite) ||
             !is_chosen("CK_RUN_CASE", entry->test->name))
             continue;
-        if (entry->needs_simulator && !sim)
-            printf("ok %d - %s: %s # SKIP needs the simulator\n", ++number, entry->suite,
-                   entry->test->name);
+        if (unmet_need(entry))
+            printf("ok %d - %s: %s # SKIP needs %s\n", ++number, entry->suite, entry->test->name,
+                   unmet_need(entry));
         else
             failures += run_entry(entry, &number);
     }

@@ -16,22 +16,38 @@ extern double timeout_seconds;
 #define SANITIZED false
 #endif
 
-void add_test(const TTest *test, int runs, bool needs_simulator);
+/* What PINPOOL_TEST_SOURCE names, or hostalloc. The fixtures' pools are on it. */
+extern const char *tested_source;
 
-#define DECLARE_TEST(name, runs, needs_simulator)                                                  \
+static inline bool source_is(const char *name)
+{
+    return strcmp(tested_source, name) == 0;
+}
+
+/* A test whose needs are not met is reported as skipped. */
+enum need {
+    SIMULATOR = 1, /* for injected faults, or several devices */
+    CHUNKS = 2,    /* any source but vmm */
+    LIBNUMA = 4,
+};
+
+void add_test(const TTest *test, int runs, unsigned needs);
+
+#define DECLARE_TEST(name, runs, needs)                                                            \
     static const TTest *name;                                                                      \
     __attribute__((constructor)) static void add_##name(void)                                      \
     {                                                                                              \
-        add_test(name, (int)(runs), needs_simulator);                                              \
+        add_test(name, (int)(runs), needs);                                                        \
     }                                                                                              \
     START_TEST(name)
 
-#define TEST(name) DECLARE_TEST(name, 1, false)
+#define TEST_WITH(needs, name) DECLARE_TEST(name, 1, needs)
 /* Runs once for each element of cases, whose index is _i. */
-#define TEST_EACH(name, cases) DECLARE_TEST(name, ARRAY_LENGTH(cases), false)
-/* These need injected faults or several devices, and are reported as skipped on a real GPU. */
-#define SIM_TEST(name) DECLARE_TEST(name, 1, true)
-#define SIM_TEST_EACH(name, cases) DECLARE_TEST(name, ARRAY_LENGTH(cases), true)
+#define TEST_EACH_WITH(needs, name, cases) DECLARE_TEST(name, ARRAY_LENGTH(cases), needs)
+#define TEST(name) TEST_WITH(0, name)
+#define TEST_EACH(name, cases) TEST_EACH_WITH(0, name, cases)
+#define SIM_TEST(name) TEST_WITH(SIMULATOR, name)
+#define SIM_TEST_EACH(name, cases) TEST_EACH_WITH(SIMULATOR, name, cases)
 
 /* Runs cleanup(argument) after the test, the latest first. For the test's main thread. */
 void defer(void (*cleanup)(void *), void *argument);

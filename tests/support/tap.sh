@@ -71,3 +71,9 @@ exits() {
 lacks() {
     if grep -E -e "$1" "$2"; then return 1; fi
 }
+
+# Usage: json_holds EXPRESSION  The expression is Python's, about the result r in the file out.
+json_holds() {
+    needs python3
+    python3 -c "import json; r = json.load(open('out', encoding='utf-8')); assert ($1), r"
+}

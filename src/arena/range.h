@@ -1,0 +1,67 @@
+/*
+ * A heap that is one range of address space, of which only some pieces are mapped.
+ *
+ * What is not mapped is a hole: an extent like any other, but in an index of its own. So the heap
+ * serves requests from mapped memory alone, and its runs coalesce wherever they meet. To grow is to
+ * fill a hole, and to shrink is to turn the whole pieces inside a free run into one.
+ *
+ * A budget need not be a multiple of a piece. One piece may therefore be short: it is mapped, but
+ * its end stays a hole, and is neither counted nor used. Every other hole starts and ends on a
+ * piece.
+ *
+ * Holes change only through these calls, and the caller runs one change at a time.
+ */
+#ifndef PINPOOL_ARENA_RANGE_H
+#define PINPOOL_ARENA_RANGE_H
+
+#include "arena/heap.h"
+
+#define PIECE_BYTES GRANULE_BYTES
+
+/* The heap's lock guards it. */
+struct range {
+    struct chunk chunk;
+    struct extent_index holes;
+    size_t kept; /* the pieces below this offset are never idle */
+};
+
+/* Offsets in the range. */
+struct span {
+    size_t start;
+    size_t end;
+};
+
+/* Makes the range, all of it a hole, the heap's only chunk. */
+pinpool_status pp_range_open(struct heap *heap, struct range *range, char *base, size_t size);
+void pp_range_close(struct heap *heap);
+/* The first stretch with no hole at or above the offset from. Empty if there is none. */
+struct span pp_range_next_mapped(struct heap *heap, size_t from);
+void pp_range_keep(struct heap *heap, size_t bytes);
+
+/* A place for a shape, and how much of it is holes. */
+struct site {
+    struct span span;
+    size_t missing;
+};
+
+/* The site that lacks the least. False if there is none. */
+bool pp_range_find_site(struct heap *heap, const struct shape *shape, struct site *site);
+size_t pp_range_missing(struct heap *heap, struct span span);
+
+/*
+ * These cut out an extent for the caller to map or to unmap, and then to fill or to vacate; or the
+ * other one, if that failed. With nothing to cut out, they give OK and NULL.
+ */
+pinpool_status pp_range_take_hole(struct heap *heap, struct span within, size_t most,
+                                  struct extent **hole);
+/* From the smallest run that has idle pieces of that age. most is rounded up to pieces. */
+pinpool_status pp_range_take_idle(struct heap *heap, size_t most, unsigned age,
+                                  struct extent **idle);
+void pp_range_fill(struct heap *heap, struct extent *extent);
+void pp_range_vacate(struct heap *heap, struct extent *extent);
+
+size_t pp_range_idle_bytes(struct heap *heap);
+/* Makes each idle piece one older. Any use of a piece makes its age 0 again. */
+void pp_range_age(struct heap *heap);
+
+#endif

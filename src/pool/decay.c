@@ -1,0 +1,123 @@
+#include "pool/pool.h"
+
+#include "base/clock.h"
+#include "base/thread.h"
+
+#include <stdlib.h>
+
+enum { EXIT_PATIENCE_MS = 1000 };
+
+static atomic_bool exiting;
+static _Atomic unsigned threads_in_cuda;
+
+/* Registered after CUDA's own exit handlers, so it runs before they take the driver apart. */
+static void stop_calling_cuda(void)
+{
+    exiting = true;
+    int64_t deadline = pp_clock_deadline(EXIT_PATIENCE_MS);
+    for (struct backoff backoff = {0}; threads_in_cuda > 0 && pp_clock_now() < deadline;)
+        pp_backoff_pause(&backoff, deadline);
+}
+
+static void watch_for_exit(void)
+{
+    (void)atexit(stop_calling_cuda);
+}
+
+void pp_decay_enter_child(void)
+{
+    threads_in_cuda = 0;
+}
+
+void pp_decay_tick(pinpool_pool *pool)
+{
+    pp_tracker_poll(&pool->tracker);
+    pp_pool_gather(pool);
+    pp_range_age(&pool->arenas.heap);
+    pinpool_status status = PINPOOL_OK; /* what fails is tried again at the next tick */
+    for (size_t wanted = SIZE_MAX; wanted > 0 && status == PINPOOL_OK && !exiting;)
+        status = pp_supply_unmap_batch(&pool->supply, &wanted, TICKS_PER_DECAY + 1);
+}
+
+/* Makes no CUDA call. */
+static bool has_work(pinpool_pool *pool)
+{
+    uint64_t counts[COUNTERS];
+    pp_caches_sum(&pool->caches, counts);
+    pp_pool_gather(pool);
+    return counts[COUNT_PENDING_BYTES] > 0 || pp_range_idle_bytes(&pool->arenas.heap) > 0;
+}
+
+/* The flag goes up before the look for work, so a free is either seen, or sees the flag. */
+static bool await_tick(pinpool_pool *pool)
+{
+    struct decay *decay = &pool->decay;
+    decay->asleep = true;
+    if (!exiting && has_work(pool))
+        decay->asleep = false;
+    lock_acquire(&decay->lock);
+    while (decay->asleep && !decay->stopping)
+        pthread_cond_wait(&decay->wakeup, &decay->lock.mutex);
+    int64_t tick_ms = (pool->settings.decay + TICKS_PER_DECAY - 1) / TICKS_PER_DECAY;
+    struct timespec until = pp_clock_timespec(pp_clock_deadline(tick_ms > 0 ? tick_ms : 1));
+    while (!decay->stopping &&
+           pthread_cond_timedwait(&decay->wakeup, &decay->lock.mutex, &until) == 0) {
+    }
+    bool goes_on = !decay->stopping;
+    lock_release(&decay->lock);
+    return goes_on;
+}
+
+static void *run(void *pool)
+{
+    while (await_tick(pool)) {
+        threads_in_cuda++;
+        if (!exiting)
+            pp_decay_tick(pool);
+        threads_in_cuda--;
+    }
+    return NULL;
+}
+
+void pp_decay_init(struct decay *decay)
+{
+    *decay = (struct decay){0};
+    pp_lock_init(&decay->lock, RANK_DECAY);
+    pp_condition_init(&decay->wakeup);
+}
+
+void pp_decay_destroy(struct decay *decay)
+{
+    lock_acquire(&decay->lock);
+    decay->stopping = true;
+    pthread_cond_signal(&decay->wakeup);
+    lock_release(&decay->lock);
+    if (decay->started)
+        pthread_join(decay->thread, NULL);
+    decay->asleep = false; /* so that nobody takes the lock again */
+    pthread_cond_destroy(&decay->wakeup);
+    pp_lock_destroy(&decay->lock);
+}
+
+void pp_decay_watch(pinpool_pool *pool)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    struct decay *decay = &pool->decay;
+    if (!pool->supply.source.ops->maps_pieces || pool->settings.decay == DECAY_OFF ||
+        pool->supply.pinned_bytes <= round_up(pool->supply.reserved_bytes, PIECE_BYTES))
+        return;
+    pthread_once(&once, watch_for_exit);
+    lock_acquire(&decay->lock);
+    if (!decay->started)
+        decay->started = pp_thread_start(&decay->thread, "pinpool-decay", run, pool);
+    lock_release(&decay->lock);
+    pp_decay_wake(decay);
+}
+
+void pp_decay_wake(struct decay *decay)
+{
+    lock_acquire(&decay->lock);
+    if (atomic_exchange(&decay->asleep, false))
+        pthread_cond_signal(&decay->wakeup);
+    lock_release(&decay->lock);
+}

@@ -1,0 +1,33 @@
+#include "source/pages.h"
+
+#include "base/error.h"
+
+#include <sys/mman.h>
+
+pinpool_status pp_pages_map(struct source *source, size_t size, size_t alignment, int sharing,
+                            struct mapping *mapping)
+{
+    /* The padding is never touched, so it costs address space alone. */
+    if (size >= GRANULE_BYTES)
+        alignment = GRANULE_BYTES;
+    size_t raw_size = size + alignment - PAGE_BYTES;
+    void *raw = mmap(NULL, raw_size, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
+    if (raw == MAP_FAILED)
+        return FAIL(PINPOOL_ERR_NO_MEMORY, "the kernel refused to map %s of host memory",
+                    BYTES(size));
+    pp_placement_apply(&source->placement, raw, raw_size);
+    *mapping = (struct mapping){
+        .base = (char *)raw + padding_to(raw, alignment),
+        .size = size,
+        .raw = raw,
+        .raw_size = raw_size,
+    };
+    return PINPOOL_OK;
+}
+
+pinpool_status pp_pages_unmap(const struct mapping *mapping)
+{
+    if (munmap(mapping->raw, mapping->raw_size) != 0)
+        return FAIL(PINPOOL_ERR_NO_MEMORY, "the kernel refused to unmap host memory");
+    return PINPOOL_OK;
+}

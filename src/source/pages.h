@@ -1,0 +1,12 @@
+/* Anonymous memory from the kernel, on the source's node. */
+#ifndef PINPOOL_SOURCE_PAGES_H
+#define PINPOOL_SOURCE_PAGES_H
+
+#include "source/source.h"
+
+/* sharing is MAP_PRIVATE or MAP_SHARED. */
+pinpool_status pp_pages_map(struct source *source, size_t size, size_t alignment, int sharing,
+                            struct mapping *mapping);
+pinpool_status pp_pages_unmap(const struct mapping *mapping);
+
+#endif

@@ -1,0 +1,74 @@
+#include "source/placement.h"
+
+#include "base/error.h"
+
+static void settle_on(struct placement *placement, int node)
+{
+    placement->node = node_is_in(node, &placement->allowed) ? node : NO_NODE;
+}
+
+static bool needs_binding(const struct placement *placement)
+{
+    return placement->node != NO_NODE && CPU_COUNT(&placement->allowed) > 1;
+}
+
+pinpool_status pp_placement_init(struct placement *placement, int wish,
+                                 const struct numa_facts *facts)
+{
+    if (wish >= 0 && !node_is_in(wish, &facts->present))
+        return FAIL(PINPOOL_ERR_INVALID,
+                    "numa_node=%d names no node: this host has %d, which numactl --hardware lists",
+                    wish, CPU_COUNT(&facts->present));
+    placement->wish = wish;
+    placement->allowed = facts->allowed;
+    settle_on(placement, wish);
+    return PINPOOL_OK;
+}
+
+/* A policy that the program was given, as by numactl --membind, wins over our default. */
+void pp_placement_follow_gpu(struct placement *placement, int gpu_node)
+{
+    if (placement->wish != NODE_OF_GPU)
+        return;
+    struct numa_policy own;
+    if (CPU_COUNT(&placement->allowed) > 1 && pp_numa_get_policy(&own) &&
+        CPU_COUNT(&own.nodes) > 0) {
+        CPU_AND(&own.nodes, &own.nodes, &placement->allowed);
+        if (CPU_COUNT(&own.nodes) > 0)
+            placement->allowed = own.nodes;
+        gpu_node = CPU_COUNT(&own.nodes) == 1 ? gpu_node : NO_NODE;
+    }
+    settle_on(placement, gpu_node);
+}
+
+void pp_placement_apply(struct placement *placement, void *base, size_t size)
+{
+    if (needs_binding(placement) && !pp_numa_prefer_for(base, size, placement->node))
+        placement->node = NO_NODE;
+}
+
+bool pp_placement_enter(struct placement *placement, struct numa_policy *outer)
+{
+    if (!needs_binding(placement))
+        return false;
+    if (pp_numa_get_policy(outer) && pp_numa_prefer(placement->node))
+        return true;
+    placement->node = NO_NODE;
+    return false;
+}
+
+int pp_placement_first_node(const struct placement *placement)
+{
+    int node = placement->node == NO_NODE ? pp_numa_current_node() : placement->node;
+    return node_is_in(node, &placement->allowed)
+               ? node
+               : pp_placement_next_node(placement, NO_NODE, MAX_NODES - 1);
+}
+
+int pp_placement_next_node(const struct placement *placement, int first, int last)
+{
+    int node = (last + 1) % MAX_NODES;
+    while (!node_is_in(node, &placement->allowed))
+        node = (node + 1) % MAX_NODES;
+    return node == first ? NO_NODE : node;
+}

@@ -1,0 +1,77 @@
+#include "source/vmm.h"
+
+#include "source/touch.h"
+
+/* The driver takes memory from the one node that it is told, so a full node must not be the end. */
+static pinpool_status map_piece(const struct placement *placement, char *piece, int *node)
+{
+    int first = *node;
+    pinpool_status status = pp_gpu_map_piece(piece, *node);
+    while (status == PINPOOL_ERR_NO_MEMORY || status == PINPOOL_ERR_UNSUPPORTED) {
+        *node = pp_placement_next_node(placement, first, *node);
+        if (*node == NO_NODE)
+            break;
+        pinpool_status next = pp_gpu_map_piece(piece, *node);
+        status = next == PINPOOL_ERR_UNSUPPORTED ? status : next;
+    }
+    return status;
+}
+
+/* Drivers before 12.9 cannot be asked, so this tries it. A lack of memory is not the driver's. */
+static pinpool_status vmm_check(struct source *source)
+{
+    void *piece;
+    pinpool_status status = pp_gpu_check_mapping();
+    if (status == PINPOOL_OK)
+        status = pp_gpu_reserve_range(GRANULE_BYTES, &piece);
+    if (status != PINPOOL_OK)
+        return status;
+    int node = pp_placement_first_node(&source->placement);
+    status = map_piece(&source->placement, piece, &node);
+    if (status == PINPOOL_OK)
+        pp_gpu_undo_mapping(piece, GRANULE_BYTES);
+    pp_gpu_free_range(piece, GRANULE_BYTES);
+    return status == PINPOOL_ERR_NO_MEMORY ? PINPOOL_OK : status;
+}
+
+pinpool_status pp_vmm_reserve(struct source *source, size_t least, size_t *size, char **base)
+{
+    void *range = NULL;
+    pinpool_status status = pp_source_use_device(source);
+    if (status != PINPOOL_OK)
+        return status;
+    while ((status = pp_gpu_reserve_range(*size, &range)) == PINPOOL_ERR_NO_MEMORY && *size > least)
+        *size = max_size(round_up(*size / 2, GRANULE_BYTES), least);
+    *base = range;
+    return status;
+}
+
+void pp_vmm_release(char *base, size_t size)
+{
+    pp_gpu_free_range(base, size);
+}
+
+pinpool_status pp_vmm_map(struct source *source, char *base, size_t size)
+{
+    int node = pp_placement_first_node(&source->placement);
+    for (size_t mapped = 0; mapped < size; mapped += GRANULE_BYTES) {
+        pinpool_status status = map_piece(&source->placement, base + mapped, &node);
+        if (status == PINPOOL_OK)
+            continue;
+        if (mapped > 0)
+            pp_gpu_undo_mapping(base, mapped);
+        return status;
+    }
+    pp_touch(base, size, TOUCH_BY_READING); /* or the first write runs at under half speed */
+    return PINPOOL_OK;
+}
+
+pinpool_status pp_vmm_unmap(char *base, size_t size)
+{
+    return pp_gpu_unmap(base, size);
+}
+
+const struct source_ops pp_vmm_ops = {
+    .maps_pieces = true,
+    .check = vmm_check,
+};

@@ -1,0 +1,131 @@
+/* What only the vmm source does: its pinned size follows the blocks, piece by piece. */
+#include "gpu/gpu.h"
+#include "support/fixtures.h"
+
+TEST(growth_maps_only_the_pieces_that_are_missing)
+{
+    pinpool_pool *pool = new_pool("source=vmm");
+    void *first = NULL;
+    for (size_t size = MIB; size <= 40 * MIB; size += MIB) {
+        void *block = memset(must_alloc(pool, size), 1, size);
+        first = first ? first : block;
+        REQUIRE(block == first && stats_of(pool).total_pinned_bytes == round_up(size, 2 * MIB));
+        OK(pinpool_free(block));
+    }
+}
+
+/* Gives the freed blocks' place, between live blocks whose bytes are 1 and 2. */
+static char *free_between_live_blocks(pinpool_pool *pool, void *live[2])
+{
+    live[0] = memset(new_block(pool, 3 * MIB), 1, 3 * MIB);
+    void *freed[] = {must_alloc(pool, 5 * MIB), must_alloc(pool, 5 * MIB)};
+    live[1] = memset(new_block(pool, MIB), 2, MIB);
+    for (size_t i = 0; i < ARRAY_LENGTH(freed); i++)
+        OK(pinpool_free(freed[i]));
+    return freed[0];
+}
+
+TEST(trim_unmaps_between_live_blocks_and_waits_for_no_stream)
+{
+    pinpool_pool *pool = new_pool("source=vmm");
+    void *device = new_device_memory(3 * MIB);
+    void *live[2];
+    char *gap = free_between_live_blocks(pool, live);
+    cudaStream_t stream = new_stopped_stream();
+    CUDA(cudaMemcpyAsync(device, live[0], 3 * MIB, cudaMemcpyHostToDevice, stream));
+    OK(pinpool_trim(pool, 5 * MIB));
+    ck_assert_uint_eq(stats_of(pool).pinned_bytes, 10 * MIB);
+    OK(pinpool_trim(pool, 0));
+    ck_assert_uint_eq(stats_of(pool).pinned_bytes, 6 * MIB);
+    ck_assert_ptr_eq(memset(new_block(pool, 10 * MIB), 3, 10 * MIB), gap);
+    ck_assert_uint_eq(stats_of(pool).pinned_bytes, 14 * MIB);
+    resume_and_finish(stream);
+    ck_assert(device_bytes_are(device, 3 * MIB, 1) && all_bytes_are(live[1], MIB, 2));
+}
+
+TEST(at_the_budget_idle_pieces_move_to_where_they_are_needed)
+{
+    pinpool_pool *pool = new_pool("source=vmm,max_pinned=20M");
+    void *live[2];
+    free_between_live_blocks(pool, live);
+    new_stopped_stream();
+    void *block;
+    EXPECT(PINPOOL_ERR_BUDGET, pinpool_alloc(pool, 14 * MIB + 1, &block));
+    ck_assert_uint_eq(stats_of(pool).unpin_calls, 0);
+    OK(pinpool_alloc_ex(pool, 14 * MIB, 0, 0, &block));
+    OK(pinpool_free(memset(block, 3, 14 * MIB)));
+    ck_assert(stats_of(pool).peak_pinned_bytes == 20 * MIB && all_bytes_are(live[0], 3 * MIB, 1));
+}
+
+TEST(a_request_waits_for_pieces_that_it_will_move)
+{
+    pinpool_pool *pool = new_pool("source=vmm,max_pinned=12M");
+    cudaStream_t stream = new_stopped_stream();
+    for (int i = 0; i < 2; i++) {
+        free_one_on(pool, 4 * MIB, stream);
+        new_block(pool, 2 * MIB);
+    }
+    void *block;
+    EXPECT(PINPOOL_ERR_BUDGET, pinpool_alloc(pool, 8 * MIB + 1, &block));
+    struct request request = {.pool = pool, .size = 8 * MIB, .timeout_ms = PINPOOL_WAIT_DEFAULT};
+    start_waiting_request(&request);
+    resume_stream();
+    OK(finish_request(&request));
+    OK(pinpool_free(request.ptr));
+}
+
+TEST(a_budget_between_two_pieces_is_kept_to_the_byte)
+{
+    pinpool_pool *pool = new_pool("source=vmm,max_pinned=5M");
+    void *low = must_alloc(pool, 4 * MIB);
+    void *high = memset(must_alloc(pool, MIB), 1, MIB);
+    void *block;
+    EXPECT(PINPOOL_ERR_BUDGET, pinpool_alloc(pool, 1, &block));
+    OK(pinpool_free(low));
+    OK(pinpool_trim(pool, 0));
+    ck_assert_uint_eq(stats_of(pool).pinned_bytes, MIB);
+    OK(pinpool_free(memset(must_alloc(pool, 4 * MIB), 2, 4 * MIB)));
+    ck_assert(all_bytes_are(high, MIB, 1));
+    OK(pinpool_free(high));
+    memset(new_block(pool, 5 * MIB), 3, 5 * MIB);
+    ck_assert(stats_of(pool).peak_pinned_bytes == 5 * MIB &&
+              (!sim || sim->pinned_bytes() == 6 * MIB));
+}
+
+TEST(a_reserve_takes_in_the_blocks_that_are_there)
+{
+    pinpool_pool *pool = new_pool("source=vmm,max_pinned=32M");
+    void *block = must_alloc(pool, MIB);
+    OK(pinpool_reserve(pool, 32 * MIB));
+    OK(pinpool_free(block));
+    OK(pinpool_trim(pool, 0));
+    ck_assert_uint_eq(stats_of(pool).largest_free_bytes, 32 * MIB);
+}
+
+TEST(a_reserve_is_refused_if_blocks_beyond_it_fill_the_budget)
+{
+    pinpool_pool *pool = new_pool("source=vmm,max_pinned=16M");
+    void *blocks[] = {must_alloc(pool, 6 * MIB), must_alloc(pool, 2 * MIB)};
+    OK(pinpool_free(blocks[0]));
+    new_block(pool, 12 * MIB);
+    OK(pinpool_free(blocks[1]));
+    EXPECT(PINPOOL_ERR_BUDGET, pinpool_reserve(pool, 6 * MIB));
+    OK(pinpool_reserve(pool, 4 * MIB));
+    OK(pinpool_trim(pool, 0));
+    ck_assert_uint_eq(stats_of(pool).pinned_bytes, 16 * MIB);
+}
+
+/* The first context ends when it is released, and the copy makes a second. */
+TEST(pieces_outlive_the_context_that_they_were_mapped_beside)
+{
+    struct gpu_device first;
+    OK(pp_gpu_load());
+    OK(pp_gpu_open_device(0, &first));
+    void *block = memset(new_block(new_pool("source=vmm"), 3 * MIB), 4, 3 * MIB);
+    gpu_context context = first.context;
+    pp_gpu_close_device(&first);
+    ck_assert(pp_gpu_context_has_ended(context, first.context_id));
+    void *device = new_device_memory(3 * MIB);
+    CUDA(cudaMemcpy(device, block, 3 * MIB, cudaMemcpyHostToDevice));
+    ck_assert(device_bytes_are(device, 3 * MIB, 4));
+}
