@@ -49,6 +49,10 @@ static void advise_on_sources(struct survey *survey)
     if (sources[REGISTER].available && strcmp(survey->huge_pages, "never") == 0)
         advise(survey, "Huge pages are off, so source=register pins at about half its speed. Write "
                        "madvise to /sys/kernel/mm/transparent_hugepage/enabled.");
+    const char *chosen = survey->conf_source ? survey->conf_source : survey->auto_source;
+    if (chosen && strcmp(chosen, "register") == 0)
+        advise(survey, "A fork copies all of source=register's memory. Fork workers before the "
+                       "pool grows, or spawn them.");
     double rate = sources[HOSTALLOC].to_device_rate;
     if (!survey->simulated && rate > 0 && rate < SLOW_COPY_RATE)
         advise(survey,

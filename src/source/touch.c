@@ -10,7 +10,6 @@ enum { MAX_THREADS = 16 };
 struct job {
     volatile char *base;
     size_t size;
-    enum touch how;
     _Atomic size_t taken;
 };
 
@@ -18,19 +17,15 @@ static void *touch_granules(void *argument)
 {
     struct job *job = argument;
     for (size_t start; (start = atomic_fetch_add(&job->taken, GRANULE_BYTES)) < job->size;) {
-        for (size_t at = start; at < min_size(start + GRANULE_BYTES, job->size); at += PAGE_BYTES) {
-            if (job->how == TOUCH_BY_WRITING)
-                job->base[at] = 0;
-            else
-                (void)job->base[at];
-        }
+        for (size_t at = start; at < min_size(start + GRANULE_BYTES, job->size); at += PAGE_BYTES)
+            job->base[at] = 0;
     }
     return NULL;
 }
 
-void pp_touch(char *base, size_t size, enum touch how)
+void pp_touch(char *base, size_t size)
 {
-    struct job job = {.base = base, .size = size, .how = how};
+    struct job job = {.base = base, .size = size};
     size_t threads = min_size(size / BYTES_PER_THREAD, min_size(pp_usable_cpus(), MAX_THREADS));
     pthread_t helpers[MAX_THREADS];
     size_t started = 0;

@@ -4,10 +4,7 @@
 
 #include <stddef.h>
 
-/* A write makes the pages; a read is enough to map those that the driver has made. */
-enum touch { TOUCH_BY_READING, TOUCH_BY_WRITING };
-
 /* Cannot fail: the caller does the work of any thread that does not start. */
-void pp_touch(char *base, size_t size, enum touch how);
+void pp_touch(char *base, size_t size);
 
 #endif

@@ -62,7 +62,7 @@ pinpool_status pp_vmm_map(struct source *source, char *base, size_t size)
             pp_gpu_undo_mapping(base, mapped);
         return status;
     }
-    pp_touch(base, size, TOUCH_BY_READING); /* or the first write runs at under half speed */
+    pp_touch(base, size); /* or the first write runs at under half speed */
     return PINPOOL_OK;
 }
 

@@ -52,6 +52,8 @@ TEST(each_thing_that_is_slow_or_missing_gets_its_own)
     ck_assert(advises("libnuma"));
     host.sources[HOSTALLOC].numa_node = host.gpus[0].numa_node = -1;
     ck_assert(advises("Name it with numa_node"));
+    host.conf_source = "register";
+    ck_assert(advises("A fork copies"));
     host.conf_budget = 33 * GIB;
     ck_assert(advises("may kill it"));
     host.host.cgroup_limit_bytes = 8 * GIB;

@@ -59,8 +59,12 @@ TEST(blocks_are_pinned)
     pinpool_block found;
     OK(pinpool_lookup(small + 99, &found, sizeof found));
     CUDA(cudaSetDevice(0));
-    void *device_pointer;
-    CUDA(cudaHostGetDevicePointer(&device_pointer, small, 0));
+    CUDA(cudaMemset(found.device_ptr, 7, 100));
+    CUDA(cudaDeviceSynchronize());
+    ck_assert(all_bytes_are(small, 100, 7));
+    void *device_pointer = small; /* for a piece, CUDA's answer is the piece's start */
+    if (!source_is("vmm"))
+        CUDA(cudaHostGetDevicePointer(&device_pointer, small, 0));
     ck_assert_ptr_eq(found.device_ptr, device_pointer);
 }
 

@@ -143,7 +143,8 @@ static int device_pointer_of(void **device_pointer, void *host)
     const struct region *region = region_at(host);
     if (sim_node_at(host) < 0 && (!region || region->type != cudaMemoryTypeHost))
         return cudaErrorInvalidValue;
-    return ASSIGN(device_pointer, host);
+    /* As the driver does, this answers for a piece with the piece's start. */
+    return ASSIGN(device_pointer, (char *)host - (region ? 0 : (uintptr_t)host % (2 * MIB)));
 }
 
 static int describe(struct cudaPointerAttributes *attributes, const void *pointer)
