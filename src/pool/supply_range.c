@@ -9,6 +9,7 @@
 
 #include "arena/address_map.h"
 #include "base/error.h"
+#include "pool/chunk_policy.h"
 #include "source/vmm.h"
 
 /* Address space is free, and with this much the blocks that stay never leave only small holes. */
@@ -124,31 +125,53 @@ static bool can_afford(const struct supply *supply, const struct shape *shape, s
     return pp_range_missing(supply->heap, site.span) + claimed <= supply_headroom(supply);
 }
 
-/* Unmapping may take pieces of the site itself, so each round looks for one again. */
+/* When much lies idle in runs that are too short, pieces move rather than the pool grow. */
+static size_t worth_moving(const struct supply *supply, struct site site, size_t idle)
+{
+    size_t in_site = site.span.end - site.span.start - site.missing;
+    size_t tolerated = max_size(MAX_IDLE_BEFORE_GROWTH, supply->pinned_bytes / 4);
+    return supply->shrink_before_growth && idle > in_site + tolerated
+               ? min_size(site.missing, idle - in_site)
+               : 0;
+}
+
+/* OK with nothing pinned is the budget. Unmapping may take pieces of the site, so it looks again.
+ */
+static pinpool_status map_site(struct supply *supply, const struct shape *shape,
+                               struct growth *growth)
+{
+    struct site site;
+    for (bool first = true; pp_range_find_site(supply->heap, shape, &site); first = false) {
+        size_t idle = growth->may_unpin ? pp_range_idle_bytes(supply->heap) : 0;
+        size_t surplus = site.missing - min_size(site.missing, supply_headroom(supply));
+        if (surplus == 0 && first)
+            surplus = worth_moving(supply, site, idle);
+        if (surplus == 0 && can_afford(supply, shape, site)) {
+            pinpool_status status = map_span(supply, site.span);
+            growth->pinned = status == PINPOOL_OK;
+            return status;
+        }
+        if (surplus == 0 || surplus > idle)
+            break;
+        pinpool_status status = unmap_idle(supply, surplus);
+        if (status != PINPOOL_OK)
+            return status;
+    }
+    return PINPOOL_OK;
+}
+
 static pinpool_status range_grow(struct supply *supply, const struct shape *shape,
                                  struct growth *growth)
 {
     pinpool_status status = open_range(supply);
-    bool was_refused = false;
-    for (struct site site;
-         status == PINPOOL_OK && pp_range_find_site(supply->heap, shape, &site);) {
-        if (!can_afford(supply, shape, site)) {
-            size_t shortfall = site.missing - min_size(site.missing, supply_headroom(supply));
-            if (!growth->may_unpin || shortfall == 0 ||
-                shortfall > pp_range_idle_bytes(supply->heap))
-                break;
-            status = unmap_idle(supply, shortfall);
-            continue;
-        }
-        status = map_span(supply, site.span);
-        growth->pinned = status == PINPOOL_OK;
-        if (status != PINPOOL_ERR_NO_MEMORY || was_refused || !growth->may_unpin ||
-            pp_range_idle_bytes(supply->heap) == 0)
-            break;
-        status = unmap_idle(supply, SIZE_MAX);
-        was_refused = true;
-    }
-    return status;
+    if (status != PINPOOL_OK)
+        return status;
+    status = map_site(supply, shape, growth);
+    if (status != PINPOOL_ERR_NO_MEMORY || !growth->may_unpin ||
+        pp_range_idle_bytes(supply->heap) == 0)
+        return status;
+    status = unmap_idle(supply, SIZE_MAX);
+    return status == PINPOOL_OK ? map_site(supply, shape, growth) : status;
 }
 
 /* The reserve is the range's beginning. Blocks that lie there already count toward it. */

@@ -57,6 +57,22 @@ TEST(at_the_budget_idle_pieces_move_to_where_they_are_needed)
     ck_assert(stats_of(pool).peak_pinned_bytes == 20 * MIB && all_bytes_are(live[0], 3 * MIB, 1));
 }
 
+static const char *const policies[] = {"source=vmm", "source=vmm,shrink_before_growth=off"};
+
+TEST_EACH(pieces_move_before_growth_when_much_is_idle_in_short_runs, policies)
+{
+    pinpool_pool *pool = new_pool(policies[_i]);
+    void *blocks[10];
+    for (size_t i = 0; i < ARRAY_LENGTH(blocks); i++) {
+        blocks[i] = must_alloc(pool, 8 * MIB);
+        new_block(pool, 2 * MIB);
+    }
+    for (size_t i = 0; i < ARRAY_LENGTH(blocks); i++)
+        OK(pinpool_free(blocks[i]));
+    new_block(pool, 20 * MIB);
+    ck_assert_uint_eq(stats_of(pool).peak_pinned_bytes, (_i == 0 ? 100 : 120) * MIB);
+}
+
 TEST(a_request_waits_for_pieces_that_it_will_move)
 {
     pinpool_pool *pool = new_pool("source=vmm,max_pinned=12M");
