@@ -258,14 +258,27 @@ static pinpool_status search(struct request *request)
     return is_settled(request, status) ? status : wait_for_room(request);
 }
 
+/*
+ * Best fit needs to know what is free. Without this, a repeated step starts in the gaps between its
+ * last blocks, lands differently each time, and now and then needs more memory. If a poll brings
+ * back much of the pool, a step has ended, and what it left in the caches would do the same.
+ */
+static void refresh(pinpool_pool *pool)
+{
+    uint64_t before[COUNTERS];
+    uint64_t after[COUNTERS];
+    pp_caches_sum(&pool->caches, before);
+    pp_tracker_refresh(&pool->tracker);
+    pp_caches_sum(&pool->caches, after);
+    size_t much = max_size(pool->supply.pinned_bytes / 8, MIB);
+    if (before[COUNT_PENDING_BYTES] > after[COUNT_PENDING_BYTES] + much)
+        pp_pool_gather(pool);
+}
+
 static pinpool_status serve(struct request *request)
 {
-    /*
-     * Best fit needs to know what is free. Without this, a repeated step starts in the gaps
-     * between its last blocks, lands differently each time, and now and then needs another chunk.
-     */
-    if (request->shape.size_class == LARGE_CLASS)
-        pp_tracker_refresh(&request->pool->tracker);
+    if (request->shape.size_class == LARGE_CLASS && tracker_is_stale(&request->pool->tracker))
+        refresh(request->pool);
     pinpool_status status = request->pool->waiters.count == 0 ? take_nearby(request) : PINPOOL_OK;
     return is_settled(request, status) ? status : search(request);
 }

@@ -304,7 +304,7 @@ bool pp_tracker_poll(struct tracker *tracker)
 
 void pp_tracker_refresh(struct tracker *tracker)
 {
-    if (LOAD_RELAXED(&tracker->records_until_stale) > 0 || !lock_try_acquire(&tracker->poll_lock))
+    if (!lock_try_acquire(&tracker->poll_lock))
         return;
     DEFER_CANCELLATION();
     sweep(tracker, IDLE_SWEEPS_KEPT);

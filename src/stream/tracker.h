@@ -50,6 +50,12 @@ struct tracker_usage {
     uint64_t queries;
 };
 
+/* Whether there have been enough records since the last poll to pay for another. */
+static inline bool tracker_is_stale(const struct tracker *tracker)
+{
+    return LOAD_RELAXED(&tracker->records_until_stale) == 0;
+}
+
 void pp_tracker_init(struct tracker *tracker, struct retirer retirer, struct hold_watcher watcher);
 /* A poll has found nothing in flight. */
 void pp_tracker_destroy(struct tracker *tracker);
@@ -64,7 +70,7 @@ pinpool_status pp_tracker_record_fence(struct tracker *tracker, gpu_stream strea
 enum fence_state pp_tracker_query_fence(struct tracker *tracker, pinpool_fence fence);
 /* Retires every completed use. True if any is still in flight. */
 bool pp_tracker_poll(struct tracker *tracker);
-/* Polls, but only if there have been enough records since the last poll to pay for it. */
+/* Polls, unless another thread is doing so. */
 void pp_tracker_refresh(struct tracker *tracker);
 /* Polls, then drops the idle timelines and destroys their events. */
 void pp_tracker_trim(struct tracker *tracker);

@@ -13,7 +13,7 @@ TEST_EACH(a_large_block_pins_at_most_2_mib_more, odd_sizes)
     ck_assert_uint_le(stats_of(pool).pinned_bytes, size + 2 * MIB);
 }
 
-static const uint64_t seeds[] = {1, 2, 3};
+static const uint64_t seeds[] = {1, 2, 3, 4, 5, 6, 7, 8};
 
 TEST_EACH(a_repeated_step_stops_pinning, seeds)
 {

@@ -90,18 +90,20 @@ static size_t pick_size(size_t budget)
     return kind < 12 ? most : 1 + most * pick(256) / 256;
 }
 
-/* before and after differ if the streams moved during the call. */
 static void check_refusal(const struct call *call, const struct model_pool *owner,
                           struct tally before)
 {
     REQUIRE(call->ptr == NULL);
-    struct tally after = model_tally(owner);
     bool is_patient = call->timeout_ms != PINPOOL_WAIT_DEFAULT;
-    uint64_t immovable = before.held + after.held + owner->reserve;
+    /* A live block that a graph or a failure holds would not come back at its free. */
+    uint64_t immovable = before.any_in_graph + before.any_failed + owner->reserve;
     if (call->size > owner->budget) {
         EXPECT(PINPOOL_ERR_BUDGET, call->status);
     } else if (call->status == PINPOOL_ERR_BUDGET) {
-        REQUIRE(immovable + (is_patient ? 0 : before.live) > 0);
+        if (immovable + (is_patient ? 0 : before.live) == 0)
+            fail_at(__FILE__, __LINE__,
+                    "nothing is in the way, and yet (alignment %zu, timeout %d): %s",
+                    call->alignment, (int)call->timeout_ms, call->message);
     } else {
         EXPECT(call->timeout_ms < 0 ? PINPOOL_ERR_CANCELLED : PINPOOL_ERR_TIMEOUT, call->status);
         REQUIRE(is_patient);

@@ -4,6 +4,7 @@
 #include "pool/pool.h"
 
 #include <semaphore.h>
+#include <stdio.h>
 
 static struct caller {
     pthread_t thread;
@@ -22,7 +23,9 @@ static void *serve(void *argument)
             return NULL;
         pinpool_set_last_error("");
         caller->call->status = caller->call->run(caller->call);
-        REQUIRE(caller->call->status == PINPOOL_OK || *pinpool_last_error());
+        (void)snprintf(caller->call->message, sizeof caller->call->message, "%s",
+                       pinpool_last_error());
+        REQUIRE(caller->call->status == PINPOOL_OK || *caller->call->message);
         REQUIRE(cudaGetLastError() == cudaSuccess);
         sem_post(&caller->ended);
     }
@@ -87,5 +90,6 @@ pinpool_status caller_make(size_t caller, struct call *call)
             OK(pinpool_cancel_waits(waits_in));
     }
     lanes_catch_up();
+    pinpool_set_last_error(call->message);
     return call->status;
 }

@@ -25,6 +25,7 @@ struct call {
     pinpool_fence fence;
     pinpool_stats stats;
     pinpool_status status;
+    char message[512];
 };
 
 void callers_start(void);

@@ -48,6 +48,7 @@ struct tally model_tally(const struct model_pool *owner)
             continue;
         tally.live_blocks += block->is_live;
         tally.any_in_graph |= block->uses.graphs != 0;
+        tally.any_failed |= block->uses.failed;
         if (block->is_live)
             tally.live += block->size;
         else if (block->uses.failed || block->uses.graphs)

@@ -59,6 +59,7 @@ struct tally {
     uint64_t live, pending, held; /* in bytes */
     uint64_t live_blocks;
     bool any_in_graph;
+    bool any_failed;
 };
 
 bool uses_are_in_flight(const struct uses *uses);
