@@ -74,7 +74,7 @@ static struct thread_facts decay_thread(void)
 
 #define AWAIT(condition)                                                                           \
     for (int waited = 0; !(condition); waited++, sleep_ms(1))                                      \
-    REQUIRE(waited < 20000)
+    REQUIRE(waited < 10000)
 
 TEST(a_burst_that_ends_in_free_async_goes_back_with_no_further_call)
 {
