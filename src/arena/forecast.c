@@ -47,28 +47,52 @@ static bool is_wanted(struct search *search)
     return false;
 }
 
+/* The extents in a row that will come back, and how much of them is holes. */
+struct window {
+    const struct extent *first;
+    size_t holes;
+};
+
+/* If the headroom falls short, a place that begins after the window's first hole may still do. */
+static bool find_in_window(struct window *window, const struct extent *last,
+                           const struct shape *shape, size_t headroom, struct offer *offer)
+{
+    while (window->first != last->above) {
+        size_t start = extent_start(window->first);
+        size_t end = start + padding_to(last->chunk->base + start, shape->alignment) + shape->size;
+        if (end > extent_end(last))
+            return false;
+        size_t beyond = last->is_hole ? min_size(extent_end(last) - end, last->block.capacity) : 0;
+        *offer = (struct offer){
+            .fits = true, .start = start, .end = end, .missing = window->holes - beyond};
+        if (offer->missing <= headroom)
+            return true;
+        while (!window->first->is_hole)
+            window->first = window->first->above;
+        window->holes -= window->first->block.capacity;
+        window->first = window->first->above;
+    }
+    return false;
+}
+
 static struct offer offer_of(const struct chunk *chunk, struct search *search, size_t headroom)
 {
-    const struct shape *shape = search->shape;
-    size_t start = 0;
-    size_t end = 0;
-    size_t holes = 0;
+    struct window window = {chunk->first, 0};
     for (const struct extent *extent = chunk->first; extent; extent = extent->above) {
-        enum outlook outlook = outlook_of(extent, shape, search->staying);
-        end += extent->block.capacity;
-        holes += extent->is_hole ? extent->block.capacity : 0;
+        enum outlook outlook = outlook_of(extent, search->shape, search->staying);
         if (outlook == OFFERS_SLOT && is_wanted(search))
             return (struct offer){.fits = true};
-        size_t needed = start + padding_to(chunk->base + start, shape->alignment) + shape->size;
-        if (outlook == COMES_BACK && needed > end)
+        window.holes += extent->is_hole ? extent->block.capacity : 0;
+        struct offer offer;
+        if (outlook == COMES_BACK &&
+            !find_in_window(&window, extent, search->shape, headroom, &offer))
             continue;
-        size_t missing = holes - (extent->is_hole ? end - needed : 0);
-        if (outlook == COMES_BACK && missing <= headroom && is_wanted(search))
-            return (struct offer){.fits = true, .start = start, .end = needed, .missing = missing};
-        start = end;
-        holes = 0;
+        if (outlook == COMES_BACK && is_wanted(search))
+            return offer;
+        window = (struct window){extent->above, 0};
     }
-    return (struct offer){.idle = start == 0 && !chunk->reserved, .end = end};
+    return (struct offer){.idle = window.first == chunk->first && !chunk->reserved,
+                          .end = chunk->size};
 }
 
 /* The stretch of a range between two extents that stay. */
@@ -95,6 +119,19 @@ static struct gap next_gap(const struct extent **next, const struct search *sear
     return gap;
 }
 
+/* How much of the gap's one hole the shape needs: at the gap's start, or at its end. */
+static size_t missing_in(struct span gap, struct span hole, const struct shape *shape)
+{
+    size_t end = round_up(gap.start, shape->alignment) + shape->size;
+    if (end > gap.end)
+        return SIZE_MAX;
+    size_t at_start = min_size(max_size(end, hole.start), hole.end) - hole.start;
+    size_t start = round_down(gap.end - shape->size, PIECE_BYTES);
+    if (start < hole.start || hole.end == gap.end)
+        return at_start;
+    return min_size(at_start, hole.end - min_size(start, hole.end));
+}
+
 /* Unmapping every idle piece leaves of a gap only its two ends, and one hole between them. */
 static bool fits_after_unmapping(const struct range *range, const struct search *search,
                                  size_t headroom)
@@ -106,10 +143,9 @@ static bool fits_after_unmapping(const struct range *range, const struct search 
         hole_start = min_size(hole_start, min_size(gap.first_hole, gap.span.end));
         size_t hole_end = max_size(round_down(gap.span.end, PIECE_BYTES), hole_start);
         headroom += hole_end - hole_start - min_size(gap.hole_bytes, hole_end - hole_start);
-        size_t end = round_up(gap.span.start, search->shape->alignment) + search->shape->size;
-        if (end <= gap.span.end)
-            least_missing =
-                min_size(least_missing, min_size(max_size(end, hole_start), hole_end) - hole_start);
+        least_missing =
+            min_size(least_missing,
+                     missing_in(gap.span, (struct span){hole_start, hole_end}, search->shape));
     }
     return least_missing <= headroom;
 }

@@ -54,6 +54,23 @@ static struct span idle_part(const struct heap *heap, const struct extent *run)
     return (struct span){start, max_size(start, end)};
 }
 
+static struct span below_spared(struct span idle, struct span spared)
+{
+    idle.end = max_size(min_size(idle.end, round_down(spared.start, PIECE_BYTES)), idle.start);
+    return idle;
+}
+
+static struct span above_spared(struct span idle, struct span spared)
+{
+    idle.start = min_size(max_size(idle.start, round_up(spared.end, PIECE_BYTES)), idle.end);
+    return idle;
+}
+
+static size_t length_of(struct span span)
+{
+    return span.end - span.start;
+}
+
 static size_t smallest_piece(const struct heap *heap)
 {
     size_t short_piece = heap->total_bytes % PIECE_BYTES;
@@ -92,6 +109,18 @@ static bool site_at(const struct heap *heap, const struct extent *hole, const st
     return false;
 }
 
+/* The site that ends with the free run above this hole, and begins on one of the hole's pieces. */
+static bool site_before(const struct heap *heap, const struct extent *hole,
+                        const struct shape *shape, struct site *site)
+{
+    if (!hole->above || !hole->above->is_free || extent_end(hole->above) < shape->size)
+        return false;
+    size_t start = round_down(extent_end(hole->above) - shape->size, PIECE_BYTES);
+    *site = (struct site){{start, extent_end(hole->above)}, extent_end(hole) - start};
+    return start >= extent_start(hole) && start < extent_end(hole) &&
+           !(heap_claim_binds(heap, shape) && start < hole->chunk->claim_end);
+}
+
 pinpool_status pp_range_open(struct heap *heap, struct range *range, char *base, size_t size)
 {
     *range = (struct range){.chunk = {.base = base, .device_base = base, .size = size}};
@@ -119,20 +148,6 @@ void pp_range_close(struct heap *heap)
     heap->range = NULL;
 }
 
-struct span pp_range_next_mapped(struct heap *heap, size_t from)
-{
-    lock_acquire(&heap->lock);
-    struct span span = {from, heap->range->chunk.size};
-    FOR_EACH_EXTENT (hole, &heap->range->holes, 1) {
-        if (extent_start(hole) <= from && from < extent_end(hole))
-            span.start = extent_end(hole);
-        else if (extent_start(hole) > from)
-            span.end = min_size(span.end, extent_start(hole));
-    }
-    lock_release(&heap->lock);
-    return span;
-}
-
 void pp_range_keep(struct heap *heap, size_t bytes)
 {
     lock_acquire(&heap->lock);
@@ -148,6 +163,8 @@ bool pp_range_find_site(struct heap *heap, const struct shape *shape, struct sit
     FOR_EACH_EXTENT (hole, &heap->range->holes, 1) {
         struct site here;
         if (site_at(heap, hole, shape, &here) && here.missing < site->missing)
+            *site = here;
+        if (site_before(heap, hole, shape, &here) && here.missing < site->missing)
             *site = here;
     }
     lock_release(&heap->lock);
@@ -186,21 +203,24 @@ pinpool_status pp_range_take_hole(struct heap *heap, struct span within, size_t 
     return status;
 }
 
-pinpool_status pp_range_take_idle(struct heap *heap, size_t most, unsigned age,
+pinpool_status pp_range_take_idle(struct heap *heap, size_t most, struct idleness which,
                                   struct extent **idle)
 {
     pinpool_status status = PINPOOL_OK;
     *idle = NULL;
     lock_acquire(&heap->lock);
     FOR_EACH_EXTENT (run, &heap->free_runs, smallest_piece(heap)) {
-        struct span span = old_part(heap, idle_part(heap, run), most, age);
-        if (span.start == span.end)
+        struct span whole = idle_part(heap, run);
+        struct span span = old_part(heap, above_spared(whole, which.spared), most, which.age);
+        if (length_of(span) == 0)
+            span = old_part(heap, below_spared(whole, which.spared), most, which.age);
+        if (length_of(span) == 0)
             continue;
         status = pp_runs_prepare(heap);
         if (status == PINPOOL_OK) {
             pp_runs_remove_free(heap, run);
             *idle = cut_out(heap, run, span, pp_runs_add_free);
-            heap->total_bytes -= span.end - span.start;
+            heap->total_bytes -= length_of(span);
         }
         break;
     }
@@ -232,13 +252,13 @@ void pp_range_vacate(struct heap *heap, struct extent *extent)
     lock_release(&heap->lock);
 }
 
-size_t pp_range_idle_bytes(struct heap *heap)
+size_t pp_range_idle_bytes(struct heap *heap, struct span spared)
 {
     size_t bytes = 0;
     lock_acquire(&heap->lock);
     FOR_EACH_EXTENT (run, &heap->free_runs, smallest_piece(heap)) {
         struct span idle = idle_part(heap, run);
-        bytes += idle.end - idle.start;
+        bytes += length_of(below_spared(idle, spared)) + length_of(above_spared(idle, spared));
     }
     lock_release(&heap->lock);
     return bytes;

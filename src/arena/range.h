@@ -34,8 +34,6 @@ struct span {
 /* Makes the range, all of it a hole, the heap's only chunk. */
 pinpool_status pp_range_open(struct heap *heap, struct range *range, char *base, size_t size);
 void pp_range_close(struct heap *heap);
-/* The first stretch with no hole at or above the offset from. Empty if there is none. */
-struct span pp_range_next_mapped(struct heap *heap, size_t from);
 void pp_range_keep(struct heap *heap, size_t bytes);
 
 /* A place for a shape, and how much of it is holes. */
@@ -48,19 +46,27 @@ struct site {
 bool pp_range_find_site(struct heap *heap, const struct shape *shape, struct site *site);
 size_t pp_range_missing(struct heap *heap, struct span span);
 
+/* The idle pieces that are at least so old, and that the spared span does not touch. */
+struct idleness {
+    unsigned age;
+    struct span spared;
+};
+
+#define NO_SPAN ((struct span){0, 0})
+
 /*
  * These cut out an extent for the caller to map or to unmap, and then to fill or to vacate; or the
  * other one, if that failed. With nothing to cut out, they give OK and NULL.
  */
 pinpool_status pp_range_take_hole(struct heap *heap, struct span within, size_t most,
                                   struct extent **hole);
-/* From the smallest run that has idle pieces of that age. most is rounded up to pieces. */
-pinpool_status pp_range_take_idle(struct heap *heap, size_t most, unsigned age,
+/* From the smallest run that has such pieces. most is rounded up to pieces. */
+pinpool_status pp_range_take_idle(struct heap *heap, size_t most, struct idleness which,
                                   struct extent **idle);
 void pp_range_fill(struct heap *heap, struct extent *extent);
 void pp_range_vacate(struct heap *heap, struct extent *extent);
 
-size_t pp_range_idle_bytes(struct heap *heap);
+size_t pp_range_idle_bytes(struct heap *heap, struct span spared);
 /* Makes each idle piece one older. Any use of a piece makes its age 0 again. */
 void pp_range_age(struct heap *heap);
 

@@ -52,7 +52,7 @@ int pp_numa_current_node(void)
 
 static struct numa_policy preferring(int node)
 {
-    struct numa_policy policy = {.mode = MPOL_PREFERRED};
+    struct numa_policy policy = {.mode = POLICY_PREFERRED};
     CPU_SET((size_t)node, &policy.nodes);
     return policy;
 }

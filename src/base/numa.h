@@ -25,6 +25,8 @@ struct numa_facts pp_numa_facts(const char *root);
 /* NO_NODE if that cannot be learnt. */
 int pp_numa_current_node(void);
 
+enum { POLICY_PREFERRED = 1 }; /* the kernel's number */
+
 struct numa_policy {
     int mode;
     node_set nodes;

@@ -49,8 +49,7 @@ static void advise_on_sources(struct survey *survey)
     if (sources[REGISTER].available && strcmp(survey->huge_pages, "never") == 0)
         advise(survey, "Huge pages are off, so source=register pins at about half its speed. Write "
                        "madvise to /sys/kernel/mm/transparent_hugepage/enabled.");
-    const char *chosen = survey->conf_source ? survey->conf_source : survey->auto_source;
-    if (chosen && strcmp(chosen, "register") == 0)
+    if (survey->conf_source && strcmp(survey->conf_source, "register") == 0)
         advise(survey, "A fork copies all of source=register's memory. Fork workers before the "
                        "pool grows, or spawn them.");
     double rate = sources[HOSTALLOC].to_device_rate;
@@ -59,6 +58,8 @@ static void advise_on_sources(struct survey *survey)
                "Pinned copies reach only %.1f GB/s. Look for another user of the GPU, or a narrow "
                "link (nvidia-smi -q).",
                rate);
+    if (survey->measured_bytes > 0 && sources[HOSTALLOC].available && rate < 0)
+        advise(survey, "No copy could be measured. The GPU may be full; try a smaller --size.");
     int node = survey->gpus[survey->device].numa_node;
     if (strpbrk(survey->nodes_online, ",-") && sources[HOSTALLOC].available &&
         sources[HOSTALLOC].numa_node < 0)

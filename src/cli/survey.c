@@ -92,19 +92,28 @@ static pinpool_status read_pool(const char *options, pinpool_description *descri
     return status;
 }
 
-/* Its reserve is left out, since pinning that just to look would take long. */
-static void survey_conf(struct survey *survey)
+static bool try_conf(struct survey *survey, const char *override, pinpool_description *description)
 {
     char *options;
+    if (asprintf(&options, "%s,%s", survey->conf, override) < 0)
+        return false;
+    bool works = read_pool(options, description, &survey->conf_budget) == PINPOOL_OK;
+    free(options);
+    const char *message = pinpool_last_error();
+    if (!works)
+        (void)snprintf(survey->conf_error, MESSAGE_BYTES, "%s",
+                       strncmp(message, "options: ", 9) == 0 ? message + 9 : message);
+    return works;
+}
+
+/* The reserve is tried apart from the source, since pinning it just to look would take long. */
+static void survey_conf(struct survey *survey)
+{
     pinpool_description description;
     survey->conf = getenv("PINPOOL_CONF");
-    if (!survey->conf || asprintf(&options, "%s,reserve=0", survey->conf) < 0)
-        return;
-    if (read_pool(options, &description, &survey->conf_budget) == PINPOOL_OK)
+    if (survey->conf && try_conf(survey, "source=pageable,debug=off", &description) &&
+        try_conf(survey, "reserve=0", &description))
         survey->conf_source = description.source;
-    else
-        (void)snprintf(survey->conf_error, MESSAGE_BYTES, "%s", pinpool_last_error());
-    free(options);
 }
 
 enum outcome survey_host(struct survey *survey)

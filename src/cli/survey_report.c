@@ -15,8 +15,10 @@ static struct label size_label(int64_t bytes)
     if (bytes >= (int64_t)(1024 * MIB))
         (void)snprintf(label.text, sizeof label.text, "%.1f GiB",
                        mebibytes((uint64_t)bytes) / 1024);
-    else if (bytes >= 0)
+    else if (bytes >= (int64_t)MIB)
         (void)snprintf(label.text, sizeof label.text, "%.4g MiB", mebibytes((uint64_t)bytes));
+    else if (bytes >= 0)
+        (void)snprintf(label.text, sizeof label.text, "%" PRId64 " bytes", bytes);
     return label;
 }
 

@@ -79,8 +79,6 @@ void pp_driver_leave(struct driver_scope *scope);
 /* UNSUPPORTED, naming the source and the feature, unless every GPU has the attribute. */
 pinpool_status pp_driver_require(CUdevice_attribute attribute, const char *source,
                                  const char *feature);
-/* Gives NO_MEMORY, with its message. */
-pinpool_status pp_driver_refused_pin(size_t size);
 pinpool_status pp_driver_has_context(int ordinal, bool *has);
 /* True in the exit handlers that run after CUDA's own. What is left then goes with the process. */
 bool pp_driver_is_unloaded(void);

@@ -44,6 +44,8 @@ void pp_gpu_close_device(struct gpu_device *device);
 /* If so, its work is over, and its events and pinned memory are gone. Never waits for a lock. */
 bool pp_gpu_context_has_ended(gpu_context context, uint64_t id);
 
+/* Gives NO_MEMORY, with its message. */
+pinpool_status pp_gpu_refused_pin(size_t size);
 /* Pins portably. NO_MEMORY means that a smaller size might succeed. */
 pinpool_status pp_gpu_pin(const struct gpu_device *device, size_t size, void **host,
                           void **device_pointer);

@@ -49,7 +49,7 @@ void pp_gpu_free_range(void *base, size_t size)
 static pinpool_status explain(CUresult result, const char *call, int node)
 {
     if (result == CUDA_ERROR_OUT_OF_MEMORY)
-        return pp_driver_refused_pin(GRANULE_BYTES);
+        return pp_gpu_refused_pin(GRANULE_BYTES);
     if (result != CUDA_ERROR_NOT_SUPPORTED && result != CUDA_ERROR_NOT_PERMITTED &&
         result != CUDA_ERROR_INVALID_VALUE && result != CUDA_ERROR_INVALID_DEVICE)
         return driver_status(result, call);

@@ -25,7 +25,7 @@ static const struct route allocating = {"cudaHostAlloc", allocate, "cudaFreeHost
 static const struct route registering = {"cudaHostRegister", enrol, "cudaHostUnregister",
                                          cudaHostUnregister};
 
-pinpool_status pp_driver_refused_pin(size_t size)
+pinpool_status pp_gpu_refused_pin(size_t size)
 {
     return FAIL(PINPOOL_ERR_NO_MEMORY,
                 "the driver refused to pin %s more of host memory (not GPU memory): the host is "
@@ -39,7 +39,7 @@ static pinpool_status pin_in_scope(const struct route *route, size_t size, void 
     cudaError_t error = route->pin(host, size);
     if (error == cudaErrorMemoryAllocation) {
         (void)cudaGetLastError();
-        return pp_driver_refused_pin(size);
+        return pp_gpu_refused_pin(size);
     }
     if (error != cudaSuccess)
         return pp_runtime_failure(error, route->pin_call);

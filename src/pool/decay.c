@@ -39,16 +39,20 @@ void pp_decay_tick(pinpool_pool *pool)
         status = pp_supply_unmap_batch(&pool->supply, &wanted, TICKS_PER_DECAY + 1);
 }
 
-/* Makes no CUDA call. */
+/* Makes no CUDA call. The barrier is the fence that a free lacks between its count and the flag. */
 static bool has_work(pinpool_pool *pool)
 {
-    uint64_t counts[COUNTERS];
-    pp_caches_sum(&pool->caches, counts);
+    (void)pp_biased_barrier();
+    if (pp_pool_pending_bytes(pool) > 0)
+        return true;
     pp_pool_gather(pool);
-    return counts[COUNT_PENDING_BYTES] > 0 || pp_range_idle_bytes(&pool->arenas.heap) > 0;
+    return pp_range_idle_bytes(&pool->arenas.heap, NO_SPAN) > 0;
 }
 
-/* The flag goes up before the look for work, so a free is either seen, or sees the flag. */
+/*
+ * The flag goes up before the look for work, so a free is either seen, or sees the flag. Only one
+ * that is halfway into its cache can be missed, and its block then waits for the next free.
+ */
 static bool await_tick(pinpool_pool *pool)
 {
     struct decay *decay = &pool->decay;

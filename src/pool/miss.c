@@ -20,6 +20,7 @@ struct request {
     struct thread_cache *cache;
     struct shape shape;
     int64_t timeout_ms;
+    int64_t started;
     int64_t deadline;
     uint64_t cancellations;
     bool uses_in_flight;     /* at its last poll */
@@ -108,7 +109,7 @@ static pinpool_status take_completed(struct request *request)
 static pinpool_status grow_once(struct request *request, struct growth *growth)
 {
     struct supply *supply = &request->pool->supply;
-    lock_acquire(&supply->growth_lock);
+    supply_lock_for_growth(supply);
     /* The thread that held the lock may have pinned enough for both. */
     pinpool_status status = take_anywhere(request);
     if (!is_settled(request, status))
@@ -137,6 +138,10 @@ static pinpool_status take_or_grow(struct request *request, bool overtaking)
         .uses_in_flight = request->uses_in_flight,
     };
     list_init(&growth.surplus);
+    if (request->pool->supply.source.ops->maps_pieces && pp_pool_pending_bytes(request->pool) > 0) {
+        growth.waited = pp_clock_now() - request->started;
+        growth.may_wait = request->timeout_ms == 0 ? 0 : request->deadline - request->started;
+    }
     for (;;) {
         growth.pinned = false;
         pp_pool_gather(request->pool);
@@ -252,6 +257,7 @@ static pinpool_status wait_for_room(struct request *request)
 static pinpool_status search(struct request *request)
 {
     DEFER_CANCELLATION();
+    request->started = pp_clock_now();
     request->deadline = pp_clock_deadline(request->timeout_ms);
     request->cancellations = request->pool->waiters.cancellations;
     pinpool_status status = request->pool->waiters.count == 0 ? attempt(request) : PINPOOL_OK;
@@ -265,13 +271,9 @@ static pinpool_status search(struct request *request)
  */
 static void refresh(pinpool_pool *pool)
 {
-    uint64_t before[COUNTERS];
-    uint64_t after[COUNTERS];
-    pp_caches_sum(&pool->caches, before);
+    size_t before = pp_pool_pending_bytes(pool);
     pp_tracker_refresh(&pool->tracker);
-    pp_caches_sum(&pool->caches, after);
-    size_t much = max_size(pool->supply.pinned_bytes / 8, MIB);
-    if (before[COUNT_PENDING_BYTES] > after[COUNT_PENDING_BYTES] + much)
+    if (before > pp_pool_pending_bytes(pool) + max_size(pool->supply.pinned_bytes / 8, MIB))
         pp_pool_gather(pool);
 }
 

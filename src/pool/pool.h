@@ -58,6 +58,7 @@ pinpool_status pp_pool_check_destroyable(pinpool_pool *pool);
 /* Follows a successful check. The pool is gone whatever the status. */
 pinpool_status pp_pool_destroy(pinpool_pool *pool);
 
+size_t pp_pool_pending_bytes(pinpool_pool *pool);
 /* Brings every free block back to the heap, where it can coalesce. */
 void pp_pool_gather(pinpool_pool *pool);
 

@@ -12,6 +12,7 @@
 
 struct supply {
     struct lock growth_lock; /* RANK_GROWTH: guards pinning, and so every rise of pinned_bytes */
+    _Atomic unsigned growers_waiting;
     const struct supply_ops *ops;
     struct source source;
     struct heap *heap;
@@ -32,6 +33,8 @@ struct growth {
     bool may_unpin;
     bool overtaking; /* so it leaves as much of the budget as it can to those ahead */
     bool uses_in_flight;
+    int64_t waited; /* in nanoseconds, and how long it may in all; 0 if nothing is pending */
+    int64_t may_wait;
     size_t largest_released;
     bool pinned;         /* by the last step */
     struct list surplus; /* the chunks that the last step wants unpinned before the next */
@@ -53,6 +56,13 @@ pinpool_status pp_supply_init(struct supply *supply, const struct settings *sett
                               const struct host_facts *host, struct heap *heap);
 /* Unpins everything. What the driver refuses to unpin is reported and abandoned. */
 pinpool_status pp_supply_destroy(struct supply *supply);
+
+static inline void supply_lock_for_growth(struct supply *supply)
+{
+    supply->growers_waiting++;
+    lock_acquire(&supply->growth_lock);
+    supply->growers_waiting--;
+}
 
 /* For a range. Unmaps a few idle pieces of that age, and lowers *wanted: to 0 if there are none. */
 pinpool_status pp_supply_unmap_batch(struct supply *supply, size_t *wanted, unsigned age);

@@ -8,9 +8,13 @@
 #include "pool/supply.h"
 
 #include "arena/address_map.h"
+#include "arena/forecast.h"
+#include "base/clock.h"
 #include "base/error.h"
 #include "pool/chunk_policy.h"
 #include "source/vmm.h"
+
+#include <sys/resource.h>
 
 /* Address space is free, and with this much the blocks that stay never leave only small holes. */
 enum { RANGE_PER_BUDGET = 8 };
@@ -18,6 +22,8 @@ enum { RANGE_PER_BUDGET = 8 };
 #define MAX_RANGE (4096 * GIB)
 /* So much is unmapped at a time, in some 3 ms; between two batches another thread can grow. */
 #define BATCH_BYTES (32 * MIB)
+/* About what it takes to unmap a byte and to map it elsewhere. */
+#define BYTES_MOVED_PER_NANOSECOND 2
 
 /* The pieces that begin in a span of memory. The rest of the short piece is mapped already. */
 static char *first_piece(char *base)
@@ -30,14 +36,24 @@ static size_t piece_bytes(char *base, size_t size)
     return (size_t)(first_piece(base + size) - first_piece(base));
 }
 
-/* All but the last four functions need the growth lock. */
+/* Under ulimit -v address space is not free, and most of it is left to the program. */
+static size_t range_size_for(size_t budget)
+{
+    struct rlimit limit;
+    size_t size = min_size(max_size(RANGE_PER_BUDGET * budget, MIN_RANGE), MAX_RANGE);
+    if (getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
+        size = min_size(min_size(size, 2 * budget), limit.rlim_cur / 4);
+    return round_up(size, PIECE_BYTES);
+}
+
+/* From here to range_reserve, the functions need the growth lock. */
 
 static pinpool_status open_range(struct supply *supply)
 {
     if (supply->heap->range)
         return PINPOOL_OK;
-    size_t least = min_size(round_up(supply->budget, PIECE_BYTES), MAX_RANGE);
-    size_t size = min_size(max_size(RANGE_PER_BUDGET * least, MIN_RANGE), MAX_RANGE);
+    size_t size = range_size_for(supply->budget);
+    size_t least = min_size(round_up(supply->budget, PIECE_BYTES), size);
     char *base;
     pinpool_status status = pp_vmm_reserve(&supply->source, least, &size, &base);
     if (status != PINPOOL_OK)
@@ -89,11 +105,11 @@ static pinpool_status unmap(struct supply *supply, char *base, size_t size)
 }
 
 /* Lowers *wanted by what it unmaps, or to 0 if nothing is idle and that old. */
-static pinpool_status unmap_batch(struct supply *supply, size_t *wanted, unsigned age)
+static pinpool_status unmap_batch(struct supply *supply, size_t *wanted, struct idleness which)
 {
     struct extent *idle;
     pinpool_status status =
-        pp_range_take_idle(supply->heap, min_size(*wanted, BATCH_BYTES), age, &idle);
+        pp_range_take_idle(supply->heap, min_size(*wanted, BATCH_BYTES), which, &idle);
     *wanted -= idle ? min_size(*wanted, idle->block.capacity) : *wanted;
     if (!idle)
         return status;
@@ -107,11 +123,11 @@ static pinpool_status unmap_batch(struct supply *supply, size_t *wanted, unsigne
     return status;
 }
 
-static pinpool_status unmap_idle(struct supply *supply, size_t wanted)
+static pinpool_status unmap_idle(struct supply *supply, size_t wanted, struct span spared)
 {
     pinpool_status status = PINPOOL_OK;
     while (wanted > 0 && status == PINPOOL_OK)
-        status = unmap_batch(supply, &wanted, 0);
+        status = unmap_batch(supply, &wanted, (struct idleness){.spared = spared});
     return status;
 }
 
@@ -126,129 +142,161 @@ static bool can_afford(const struct supply *supply, const struct shape *shape, s
 }
 
 /* When much lies idle in runs that are too short, pieces move rather than the pool grow. */
-static size_t worth_moving(const struct supply *supply, struct site site, size_t idle)
+static bool is_worth_moving(const struct supply *supply, struct site site)
 {
-    size_t in_site = site.span.end - site.span.start - site.missing;
-    size_t tolerated = max_size(MAX_IDLE_BEFORE_GROWTH, supply->pinned_bytes / 4);
-    return supply->shrink_before_growth && idle > in_site + tolerated
-               ? min_size(site.missing, idle - in_site)
-               : 0;
+    return supply->shrink_before_growth &&
+           pp_range_idle_bytes(supply->heap, site.span) >
+               max_size(MAX_IDLE_BEFORE_GROWTH, supply->pinned_bytes / 4);
 }
 
-/* OK with nothing pinned is the budget. Unmapping may take pieces of the site, so it looks again.
+/* Unmaps idle pieces to pay for the site, if that will do. */
+static pinpool_status make_headroom(struct supply *supply, const struct shape *shape,
+                                    struct site site)
+{
+    struct heap *heap = supply->heap;
+    size_t shortfall = site.missing - supply_headroom(supply);
+    if (shortfall <= pp_range_idle_bytes(heap, site.span))
+        return unmap_idle(supply, shortfall, site.span);
+    /* Another site may lack more now, and yet less once the site's own pieces are gone. */
+    if (shortfall <= pp_range_idle_bytes(heap, NO_SPAN) &&
+        pp_forecast_room(heap, shape, BLOCK_LIVE | BLOCK_HELD | BLOCK_USES, supply->budget))
+        return unmap_idle(supply, SIZE_MAX, NO_SPAN);
+    return PINPOOL_OK;
+}
+
+/*
+ * OK with nothing pinned is the budget. There a pending block may come back sooner than pieces
+ * could move, so the request first waits for as long as the move would take.
  */
 static pinpool_status map_site(struct supply *supply, const struct shape *shape,
                                struct growth *growth)
 {
     struct site site;
-    for (bool first = true; pp_range_find_site(supply->heap, shape, &site); first = false) {
-        size_t idle = growth->may_unpin ? pp_range_idle_bytes(supply->heap) : 0;
-        size_t surplus = site.missing - min_size(site.missing, supply_headroom(supply));
-        if (surplus == 0 && first)
-            surplus = worth_moving(supply, site, idle);
-        if (surplus == 0 && can_afford(supply, shape, site)) {
-            pinpool_status status = map_span(supply, site.span);
-            growth->pinned = status == PINPOOL_OK;
-            return status;
-        }
-        if (surplus == 0 || surplus > idle)
-            break;
-        pinpool_status status = unmap_idle(supply, surplus);
-        if (status != PINPOOL_OK)
-            return status;
+    if (!pp_range_find_site(supply->heap, shape, &site))
+        return PINPOOL_OK;
+    pinpool_status status = PINPOOL_OK;
+    int64_t move = (int64_t)site.missing / BYTES_MOVED_PER_NANOSECOND;
+    if (site.missing <= supply_headroom(supply)) {
+        if (growth->may_unpin && is_worth_moving(supply, site))
+            status = unmap_idle(supply, site.missing, site.span);
+    } else if (growth->may_unpin && (growth->waited >= move || growth->may_wait < 2 * move)) {
+        status = make_headroom(supply, shape, site);
     }
-    return PINPOOL_OK;
+    if (status != PINPOOL_OK || !pp_range_find_site(supply->heap, shape, &site) ||
+        !can_afford(supply, shape, site))
+        return status;
+    status = map_span(supply, site.span);
+    growth->pinned = status == PINPOOL_OK;
+    return status;
+}
+
+static pinpool_status open_range_for(struct supply *supply, size_t size)
+{
+    pinpool_status status = open_range(supply);
+    if (status != PINPOOL_OK || size <= supply->range.chunk.size)
+        return status;
+    return FAIL(PINPOOL_ERR_NO_MEMORY,
+                "%s of host memory is more than the %s of address space that source=vmm has; raise "
+                "ulimit -v",
+                BYTES(size), BYTES(supply->range.chunk.size));
 }
 
 static pinpool_status range_grow(struct supply *supply, const struct shape *shape,
                                  struct growth *growth)
 {
-    pinpool_status status = open_range(supply);
+    pinpool_status status = open_range_for(supply, shape->size);
     if (status != PINPOOL_OK)
         return status;
     status = map_site(supply, shape, growth);
     if (status != PINPOOL_ERR_NO_MEMORY || !growth->may_unpin ||
-        pp_range_idle_bytes(supply->heap) == 0)
+        pp_range_idle_bytes(supply->heap, NO_SPAN) == 0)
         return status;
-    status = unmap_idle(supply, SIZE_MAX);
+    status = unmap_idle(supply, SIZE_MAX, NO_SPAN);
     return status == PINPOOL_OK ? map_site(supply, shape, growth) : status;
 }
 
 /* The reserve is the range's beginning. Blocks that lie there already count toward it. */
-static pinpool_status map_reserve(struct supply *supply, size_t bytes)
+static pinpool_status map_reserve(struct supply *supply, struct span span)
 {
-    struct span span = {0, bytes};
-    pp_range_keep(supply->heap, bytes);
     size_t missing = pp_range_missing(supply->heap, span);
     size_t shortfall = missing - min_size(missing, supply_headroom(supply));
-    if (shortfall > pp_range_idle_bytes(supply->heap))
+    if (shortfall > pp_range_idle_bytes(supply->heap, span))
         return pp_supply_refuse_reserve(supply, missing);
-    pinpool_status status = unmap_idle(supply, shortfall);
+    pinpool_status status = unmap_idle(supply, shortfall, span);
     if (status == PINPOOL_OK && missing > supply_headroom(supply))
         return pp_supply_refuse_reserve(supply, missing); /* a block took the idle pieces first */
     if (status == PINPOOL_OK)
         status = map_span(supply, span);
-    if (status != PINPOOL_ERR_NO_MEMORY || pp_range_idle_bytes(supply->heap) == 0)
+    if (status != PINPOOL_ERR_NO_MEMORY || pp_range_idle_bytes(supply->heap, span) == 0)
         return status;
-    status = unmap_idle(supply, SIZE_MAX);
+    status = unmap_idle(supply, SIZE_MAX, span);
     return status == PINPOOL_OK ? map_span(supply, span) : status;
 }
 
 static pinpool_status raise_reserve(struct supply *supply, size_t bytes)
 {
-    pinpool_status status = open_range(supply);
+    pinpool_status status = open_range_for(supply, bytes);
     if (status != PINPOOL_OK)
         return status;
     size_t before = supply->pinned_bytes;
-    status = bytes > supply->range.chunk.size ? pp_supply_refuse_reserve(supply, bytes)
-                                              : map_reserve(supply, bytes);
-    if (status == PINPOOL_OK) {
-        supply->reserved_bytes = bytes;
-        return PINPOOL_OK;
+    status = map_reserve(supply, (struct span){0, bytes});
+    if (status != PINPOOL_OK) {
+        (void)unmap_idle(supply, supply->pinned_bytes - min_size(supply->pinned_bytes, before),
+                         NO_SPAN);
+        return status;
     }
-    pp_range_keep(supply->heap, supply->reserved_bytes);
-    (void)unmap_idle(supply, supply->pinned_bytes - min_size(supply->pinned_bytes, before));
-    return status;
+    pp_range_keep(supply->heap, bytes);
+    supply->reserved_bytes = bytes;
+    return PINPOOL_OK;
 }
 
 static pinpool_status range_reserve(struct supply *supply, size_t bytes)
 {
-    lock_acquire(&supply->growth_lock);
+    supply_lock_for_growth(supply);
     pinpool_status status =
         bytes > supply->reserved_bytes ? raise_reserve(supply, bytes) : PINPOOL_OK;
     lock_release(&supply->growth_lock);
     return status;
 }
 
+/* A mutex goes to whoever asks first after its release, which would be this thread every time. */
 pinpool_status pp_supply_unmap_batch(struct supply *supply, size_t *wanted, unsigned age)
 {
+    int64_t deadline = pp_clock_deadline(10);
+    for (struct backoff backoff = {0}; supply->growers_waiting > 0 && pp_clock_now() < deadline;)
+        pp_backoff_pause(&backoff, deadline);
     lock_acquire(&supply->growth_lock);
-    pinpool_status status = unmap_batch(supply, wanted, age);
+    pinpool_status status = unmap_batch(supply, wanted, (struct idleness){.age = age});
     lock_release(&supply->growth_lock);
     return status;
 }
 
 static pinpool_status range_trim(struct supply *supply, size_t keep_bytes)
 {
-    size_t idle = supply->pinned_bytes > 0 ? pp_range_idle_bytes(supply->heap) : 0;
+    size_t idle = supply->pinned_bytes > 0 ? pp_range_idle_bytes(supply->heap, NO_SPAN) : 0;
     pinpool_status status = PINPOOL_OK;
     for (size_t wanted = idle - min_size(idle, keep_bytes); wanted > 0 && status == PINPOOL_OK;)
         status = pp_supply_unmap_batch(supply, &wanted, 0);
     return status;
 }
 
+/* No other call is running, so this walks the extents without the heap's lock. */
 static pinpool_status range_release(struct supply *supply)
 {
     if (!supply->heap->range)
         return PINPOOL_OK;
     const struct chunk *chunk = &supply->range.chunk;
     pinpool_status result = PINPOOL_OK;
-    for (struct span span = pp_range_next_mapped(supply->heap, 0); span.start < span.end;
-         span = pp_range_next_mapped(supply->heap, span.end)) {
-        pinpool_status status = unmap(supply, chunk->base + span.start, span.end - span.start);
-        if (status != PINPOOL_OK) /* this is the last chance */
-            status = unmap(supply, chunk->base + span.start, span.end - span.start);
-        result = status == PINPOOL_OK ? result : status;
+    for (const struct extent *extent = chunk->first; extent;
+         extent = extent ? extent->above : NULL) {
+        char *base = block_base(&extent->block);
+        size_t size = 0;
+        for (; extent && !extent->is_hole; extent = extent->above)
+            size += extent->block.capacity;
+        if (size > 0 && unmap(supply, base, size) != PINPOOL_OK) { /* this is the last chance */
+            pinpool_status status = unmap(supply, base, size);
+            result = status == PINPOOL_OK ? result : status;
+        }
     }
     pp_vmm_release(chunk->base, chunk->size);
     pp_range_close(supply->heap);

@@ -7,6 +7,15 @@ static void settle_on(struct placement *placement, int node)
     placement->node = node_is_in(node, &placement->allowed) ? node : NO_NODE;
 }
 
+/* Goes round. nodes is not empty. */
+static int next_in(const node_set *nodes, int last)
+{
+    int node = (last + 1) % MAX_NODES;
+    while (!node_is_in(node, nodes))
+        node = (node + 1) % MAX_NODES;
+    return node;
+}
+
 static bool needs_binding(const struct placement *placement)
 {
     return placement->node != NO_NODE && CPU_COUNT(&placement->allowed) > 1;
@@ -25,20 +34,24 @@ pinpool_status pp_placement_init(struct placement *placement, int wish,
     return PINPOOL_OK;
 }
 
-/* A policy that the program was given, as by numactl --membind, wins over our default. */
+/* A policy that the program was given, as by numactl, wins over our default. */
 void pp_placement_follow_gpu(struct placement *placement, int gpu_node)
 {
+    struct numa_policy own;
     if (placement->wish != NODE_OF_GPU)
         return;
-    struct numa_policy own;
-    if (CPU_COUNT(&placement->allowed) > 1 && pp_numa_get_policy(&own) &&
-        CPU_COUNT(&own.nodes) > 0) {
-        CPU_AND(&own.nodes, &own.nodes, &placement->allowed);
-        if (CPU_COUNT(&own.nodes) > 0)
-            placement->allowed = own.nodes;
-        gpu_node = CPU_COUNT(&own.nodes) == 1 ? gpu_node : NO_NODE;
+    if (CPU_COUNT(&placement->allowed) == 1 || !pp_numa_get_policy(&own) ||
+        CPU_COUNT(&own.nodes) == 0) {
+        settle_on(placement, gpu_node);
+        return;
     }
-    settle_on(placement, gpu_node);
+    CPU_AND(&own.nodes, &own.nodes, &placement->allowed);
+    if (CPU_COUNT(&own.nodes) == 0)
+        return;
+    if (own.mode == POLICY_PREFERRED)
+        settle_on(placement, next_in(&own.nodes, MAX_NODES - 1));
+    else
+        placement->allowed = own.nodes;
 }
 
 void pp_placement_apply(struct placement *placement, void *base, size_t size)
@@ -60,15 +73,12 @@ bool pp_placement_enter(struct placement *placement, struct numa_policy *outer)
 int pp_placement_first_node(const struct placement *placement)
 {
     int node = placement->node == NO_NODE ? pp_numa_current_node() : placement->node;
-    return node_is_in(node, &placement->allowed)
-               ? node
-               : pp_placement_next_node(placement, NO_NODE, MAX_NODES - 1);
+    return node_is_in(node, &placement->allowed) ? node
+                                                 : next_in(&placement->allowed, MAX_NODES - 1);
 }
 
 int pp_placement_next_node(const struct placement *placement, int first, int last)
 {
-    int node = (last + 1) % MAX_NODES;
-    while (!node_is_in(node, &placement->allowed))
-        node = (node + 1) % MAX_NODES;
+    int node = next_in(&placement->allowed, last);
     return node == first ? NO_NODE : node;
 }

@@ -32,11 +32,10 @@ static pinpool_status try_kind(struct source *source, enum source_kind kind)
     return status == PINPOOL_OK && source->ops->check ? source->ops->check(source) : status;
 }
 
+/* Never register: a fork copies its memory, which nobody should get without asking. */
 static pinpool_status try_best_kind(struct source *source)
 {
     pinpool_status status = try_kind(source, SOURCE_VMM);
-    if (status == PINPOOL_ERR_UNSUPPORTED)
-        status = try_kind(source, SOURCE_REGISTER);
     if (status == PINPOOL_ERR_UNSUPPORTED)
         return try_kind(source, SOURCE_HOSTALLOC);
     bool has_no_gpu = status == PINPOOL_ERR_NO_DEVICE || status == PINPOOL_ERR_FORKED;

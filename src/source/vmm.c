@@ -6,15 +6,17 @@
 static pinpool_status map_piece(const struct placement *placement, char *piece, int *node)
 {
     int first = *node;
+    bool was_full = false;
     pinpool_status status = pp_gpu_map_piece(piece, *node);
     while (status == PINPOOL_ERR_NO_MEMORY || status == PINPOOL_ERR_UNSUPPORTED) {
         *node = pp_placement_next_node(placement, first, *node);
         if (*node == NO_NODE)
             break;
-        pinpool_status next = pp_gpu_map_piece(piece, *node);
-        status = next == PINPOOL_ERR_UNSUPPORTED ? status : next;
+        was_full |= status == PINPOOL_ERR_NO_MEMORY;
+        status = pp_gpu_map_piece(piece, *node);
     }
-    return status;
+    return status == PINPOOL_ERR_UNSUPPORTED && was_full ? pp_gpu_refused_pin(GRANULE_BYTES)
+                                                         : status;
 }
 
 /* Drivers before 12.9 cannot be asked, so this tries it. A lack of memory is not the driver's. */

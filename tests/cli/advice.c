@@ -54,6 +54,9 @@ TEST(each_thing_that_is_slow_or_missing_gets_its_own)
     ck_assert(advises("Name it with numa_node"));
     host.conf_source = "register";
     ck_assert(advises("A fork copies"));
+    host.measured_bytes = MIB;
+    host.sources[HOSTALLOC].to_device_rate = -1;
+    ck_assert(advises("smaller --size"));
     host.conf_budget = 33 * GIB;
     ck_assert(advises("may kill it"));
     host.host.cgroup_limit_bytes = 8 * GIB;

@@ -112,6 +112,16 @@ static void check_refusal(const struct call *call, const struct model_pool *owne
     }
 }
 
+/* The end of a graph's launch would bring back held blocks, which are never waited for. */
+static void check_waiting_would_not_have_helped(struct call *call, const struct model_pool *owner)
+{
+    if (model_tally(owner).any_in_graph)
+        return;
+    lanes_allow_all();
+    lanes_catch_up();
+    EXPECT(PINPOOL_ERR_BUDGET, make(call));
+}
+
 void step_alloc(void)
 {
     static const int64_t timeouts[] = {0, 1, PINPOOL_WAIT_FOREVER};
@@ -128,6 +138,8 @@ void step_alloc(void)
     struct tally before = model_tally(owner);
     if (make(&call) != PINPOOL_OK) {
         check_refusal(&call, owner, before);
+        if (call.status == PINPOOL_ERR_BUDGET && pick(4) == 0)
+            check_waiting_would_not_have_helped(&call, owner);
         return;
     }
     struct model_block block = {

@@ -2,6 +2,9 @@
 #include "gpu/gpu.h"
 #include "support/fixtures.h"
 
+#include <sys/mman.h>
+#include <sys/resource.h>
+
 TEST(growth_maps_only_the_pieces_that_are_missing)
 {
     pinpool_pool *pool = new_pool("source=vmm");
@@ -88,6 +91,62 @@ TEST(a_request_waits_for_pieces_that_it_will_move)
     resume_stream();
     OK(finish_request(&request));
     OK(pinpool_free(request.ptr));
+}
+
+/* Leaves a hole of so many bytes, then a block of 3.5 MiB, which it gives, then a live one. */
+static void *block_after_hole(pinpool_pool *pool, size_t hole)
+{
+    void *first = must_alloc(pool, hole);
+    void *block = must_alloc(pool, 7 * MIB / 2);
+    new_block(pool, MIB / 2);
+    OK(pinpool_free(first));
+    OK(pinpool_trim(pool, 0));
+    return block;
+}
+
+TEST(a_pending_block_just_after_a_hole_is_waited_for)
+{
+    pinpool_pool *pool = new_pool("source=vmm,max_pinned=8M");
+    void *block = block_after_hole(pool, 2 * MIB);
+    new_block(pool, 4 * MIB);
+    OK(pinpool_free_async(block, new_stopped_stream()));
+    struct request request = {
+        .pool = pool, .size = 7 * MIB / 2, .timeout_ms = PINPOOL_WAIT_DEFAULT};
+    start_waiting_request(&request);
+    resume_stream();
+    OK(finish_request(&request));
+    OK(pinpool_free(request.ptr));
+}
+
+TEST(a_run_can_grow_downward)
+{
+    pinpool_pool *pool = new_pool("source=vmm");
+    OK(pinpool_free(block_after_hole(pool, 10 * MIB)));
+    new_block(pool, 11 * MIB / 2);
+    ck_assert_uint_eq(stats_of(pool).pinned_bytes, 6 * MIB);
+}
+
+TEST(a_request_that_cannot_fit_unmaps_nothing)
+{
+    pinpool_pool *pool = new_pool("source=vmm,max_pinned=64M");
+    new_block(pool, MIB);
+    OK(pinpool_free(must_alloc(pool, 63 * MIB)));
+    void *block;
+    EXPECT(PINPOOL_ERR_TIMEOUT, pinpool_alloc_ex(pool, 64 * MIB, 0, 0, &block));
+    ck_assert_uint_eq(stats_of(pool).unpin_calls, 0);
+}
+
+/* Sanitizers and the real driver need more address space than this leaves. */
+TEST_WITH(SIMULATOR | NO_SANITIZER, under_a_limit_on_address_space_most_is_left_to_the_program)
+{
+    pinpool_pool *pool = new_pool("source=auto,max_pinned=1T,decay=off");
+    struct rlimit limit = {8 * GIB, RLIM_INFINITY};
+    ck_assert_int_eq(setrlimit(RLIMIT_AS, &limit), 0);
+    new_block(pool, MIB);
+    void *block;
+    EXPECT(PINPOOL_ERR_NO_MEMORY, pinpool_alloc(pool, 3 * GIB, &block));
+    EXPECT_MESSAGE("ulimit -v");
+    ck_assert(mmap(NULL, 5 * GIB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED);
 }
 
 TEST(a_budget_between_two_pieces_is_kept_to_the_byte)

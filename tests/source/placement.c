@@ -171,6 +171,16 @@ TEST_EACH_WITH(SIMULATOR | LIBNUMA, the_programs_own_policy_wins_over_the_defaul
     ck_assert(thread_mode == BIND && thread_nodes == 1U << 1);
 }
 
+TEST_WITH(SIMULATOR | LIBNUMA, the_programs_preferred_node_stays_a_preference)
+{
+    thread_mode = PREFERRED;
+    thread_nodes = 1U << 1;
+    pinpool_pool *pool = pool_on("vmm", "0", "decay=off");
+    ck_assert_int_eq(node_of(new_block(pool, 2 * MIB)), 1);
+    setenv("PINPOOL_SIM_FULL_NODE", "1", 1);
+    ck_assert_int_eq(node_of(new_block(pool, 2 * MIB)), 0);
+}
+
 SIM_TEST(pieces_spill_over_from_a_full_node)
 {
     setenv("PINPOOL_SIM_FULL_NODE", "1", 1);

@@ -76,8 +76,8 @@ static const struct driver {
     const char *refused;
     const char *reason;
 } drivers[] = {
-    {"vmm", "register", "source=vmm", "no virtual memory management on GPU 0"},
-    {"host_numa", "register", "source=vmm", "12.2"},
+    {"vmm", "hostalloc", "source=vmm", "no virtual memory management on GPU 0"},
+    {"host_numa", "hostalloc", "source=vmm", "12.2"},
     {"register", "vmm", "source=register", "no cudaHostRegister"},
     {"vmm,register", "hostalloc", "source=register", "source=auto"},
 };

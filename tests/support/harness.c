@@ -73,6 +73,8 @@ static const char *unmet_need(const struct entry *entry)
     if (entry->needs & LIBNUMA)
         return "a build with libnuma";
 #endif
+    if ((entry->needs & NO_SANITIZER) && SANITIZED)
+        return "a build without sanitizers";
     if ((entry->needs & SIMULATOR) && !sim)
         return "the simulator";
     return (entry->needs & CHUNKS) && source_is("vmm") ? "a source that pins chunks" : NULL;

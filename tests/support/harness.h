@@ -29,6 +29,7 @@ enum need {
     SIMULATOR = 1, /* for injected faults, or several devices */
     CHUNKS = 2,    /* any source but vmm */
     LIBNUMA = 4,
+    NO_SANITIZER = 8,
 };
 
 void add_test(const TTest *test, int runs, unsigned needs);
