@@ -9,10 +9,10 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 enum { THREADS = 32, STREAMS = 64, DEPTH = 4, REPLAYS = 3 };
 #define MAX_SIZE MIB
-#define BUDGET (8 * MIB)
 
 struct transfer {
     uint64_t *result; /* NULL while there is none */
@@ -239,7 +239,7 @@ static struct footprint run_phase(void)
         sleep_ms(1);
     OK(pinpool_trim(pool, 0));
     pinpool_stats stats = stats_of(pool);
-    ck_assert(stats.pinned_bytes == 0 && stats.peak_pinned_bytes <= BUDGET);
+    ck_assert(stats.pinned_bytes == 0 && stats.peak_pinned_bytes <= stats.max_pinned_bytes);
     return (struct footprint){resident_bytes(), stats.metadata_bytes};
 }
 
@@ -267,16 +267,17 @@ __attribute__((constructor)) static void allow_a_long_run(void)
     timeout_seconds += (double)setting("PINPOOL_STRESS_CALLS", 0) / 1e4;
 }
 
-static const char *const options[] = {"source=hostalloc", "source=register",
-                                      "source=vmm,decay=4ms"};
+static const char *const sources[] = {"hostalloc", "register", "vmm"};
 
-TEST_EACH(every_copied_byte_arrives_and_memory_stays_flat, options)
+/* On every source, unless PINPOOL_TEST_SOURCE names one. */
+DECLARE_TEST(every_copied_byte_arrives_and_memory_stays_flat,
+             getenv("PINPOOL_TEST_SOURCE") ? 1 : ARRAY_LENGTH(sources), 0)
 {
     enum { PHASES = 5 };
     calls_per_phase = setting("PINPOOL_STRESS_CALLS", sim ? 100000 : 500000) / PHASES;
-    char text[128];
-    (void)snprintf(text, sizeof text, "max_pinned=%zu,%s", BUDGET, options[_i]);
-    pool = new_pool(text);
+    if (!getenv("PINPOOL_TEST_SOURCE"))
+        tested_source = sources[_i];
+    pool = new_pool("max_pinned=8M,decay=4ms");
     for (size_t i = 0; i < STREAMS; i++)
         streams[i] = new_stream();
     for (size_t i = 0; i < THREADS; i++)
