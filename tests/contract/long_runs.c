@@ -11,7 +11,7 @@ static void expect_flat(pinpool_pool *pool)
 
 TEST(one_block_recorded_ten_million_times_costs_a_few_events)
 {
-    pinpool_pool *pool = new_pool(NULL);
+    pinpool_pool *pool = new_pool("decay=off"); /* another thread's poll would borrow one more */
     void *block = new_block(pool, KIB);
     cudaStream_t streams[] = {new_stream(), new_stopped_stream()};
     for (int i = 0; i < 10000000; i++)
