@@ -23,12 +23,9 @@ static void read_after(const char *path, const char *key, const char *stops, cha
         (void)fclose(file);
 }
 
-static int64_t limit_on(int resource)
+static int64_t bytes_of(struct rlimit limit)
 {
-    struct rlimit limit;
-    if (getrlimit((__typeof__(RLIMIT_AS))resource, &limit) != 0 || limit.rlim_cur > INT64_MAX)
-        return -1;
-    return (int64_t)limit.rlim_cur;
+    return limit.rlim_cur > INT64_MAX ? -1 : (int64_t)limit.rlim_cur;
 }
 
 static void survey_kernel(struct survey *survey)
@@ -43,8 +40,9 @@ static void survey_kernel(struct survey *survey)
         strcpy(survey->huge_pages, "never");
     read_after("/sys/kernel/mm/transparent_hugepage/enabled", "[", "]", survey->huge_pages,
                sizeof survey->huge_pages);
-    survey->memlock_bytes = limit_on(RLIMIT_MEMLOCK);
-    survey->address_space_bytes = limit_on(RLIMIT_AS);
+    struct rlimit limit;
+    survey->memlock_bytes = getrlimit(RLIMIT_MEMLOCK, &limit) == 0 ? bytes_of(limit) : -1;
+    survey->address_space_bytes = getrlimit(RLIMIT_AS, &limit) == 0 ? bytes_of(limit) : -1;
 }
 
 static void survey_gpu(struct gpu_survey *gpu, int ordinal)
