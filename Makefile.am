@@ -18,6 +18,10 @@ check_PROGRAMS += examples/loader
 examples_loader_LDADD = $(CLIENT_LIBS)
 examples_loader_LDFLAGS = -no-install
 
+check_PROGRAMS += examples/workers
+examples_workers_LDADD = $(CLIENT_LIBS)
+examples_workers_LDFLAGS = -no-install
+
 # The tarball gets the real configure, and its history.
 dist-hook:
 	$(AM_V_at)if test -f $(srcdir)/configure.generated; then \

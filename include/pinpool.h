@@ -121,8 +121,8 @@ PINPOOL_API pinpool_status pinpool_default(const char *options, pinpool_pool **p
 
 /*
  * Waits for pending blocks, then releases everything. Gives BUSY, and leaves the pool usable, while
- * it has live blocks, waiters, or blocks that a graph holds. After any other status the pool is
- * gone. Frees may run beside this call; no other call on the pool may. Accepts NULL.
+ * it has live blocks, waiters, channels, or blocks that a graph holds. After any other status the
+ * pool is gone. Frees may run beside this call; no other call on the pool may. Accepts NULL.
  */
 PINPOOL_API pinpool_status pinpool_destroy(pinpool_pool *pool);
 

@@ -173,7 +173,7 @@ static void claim(struct heap *heap, struct chunk *chunk, const struct offer *of
 /* A place is a slot, a run, or enough idle chunks to be replaced by one, with the headroom. */
 static bool find_room_in_chunks(struct heap *heap, struct search search)
 {
-    size_t headroom = search.budget - heap->total_bytes;
+    size_t headroom = search.budget - min_size(heap->total_bytes, search.budget);
     size_t size = search.shape->size;
     size_t idle = 0;
     for (struct list *node = heap->chunks.next;; node = node->next) {
@@ -202,7 +202,7 @@ static bool find_room_in_chunks(struct heap *heap, struct search search)
 static bool find_room_in_range(struct heap *heap, struct search search)
 {
     struct chunk *chunk = &heap->range->chunk;
-    size_t headroom = search.budget - heap->total_bytes;
+    size_t headroom = search.budget - min_size(heap->total_bytes, search.budget);
     struct offer offer = offer_of(chunk, &search, headroom);
     if (!offer.fits && fits_after_unmapping(heap->range, &search, headroom) && is_wanted(&search))
         offer = (struct offer){.fits = true, .end = chunk->size, .missing = headroom};

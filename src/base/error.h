@@ -3,6 +3,7 @@
 #define PINPOOL_BASE_ERROR_H
 
 #include <pinpool.h>
+#include <string.h>
 
 /* Takes the thread key that messages need, before pools can use the keys up. */
 void pp_error_setup(void);
@@ -16,6 +17,9 @@ void pp_error_set(const char *format, ...) __attribute__((format(printf, 1, 2), 
 
 /* Formats nothing until the message is read, because frameworks look up every pointer. */
 pinpool_status pp_error_unknown_pointer(const char *call, const void *pointer);
+
+/* As strerror, on any thread. Lives until the end of the enclosing block. */
+#define ERROR_TEXT(number) strerror_r(number, (char[128]){0}, 128)
 
 struct bytes_text {
     char text[24];

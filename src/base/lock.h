@@ -16,6 +16,8 @@
 enum lock_rank {
     /* These may be held across a CUDA call. No cache hit and no free takes one. */
     RANK_LIFECYCLE,
+    RANK_CHANNEL,
+    RANK_SLICES,
     RANK_GROWTH,
     RANK_POLL,
     RANK_RECORD,
@@ -32,6 +34,8 @@ enum lock_rank {
     RANK_WAITERS,
     RANK_DECAY,
     RANK_MAP,
+    RANK_CREW,
+    RANK_TRANSFER,
 };
 
 struct lock {

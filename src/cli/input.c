@@ -63,12 +63,19 @@ enum outcome input_next_window(struct input *input)
     return SUCCEEDED;
 }
 
+struct place input_place(const struct input *input, size_t offset)
+{
+    if (input->rereadable)
+        return (struct place){input->descriptor, input->start + input->window_offset + offset};
+    return (struct place){input->memory_file, offset};
+}
+
 enum outcome input_read(const struct input *input, size_t offset, void *to, size_t size)
 {
-    int descriptor = input->rereadable ? input->descriptor : input->memory_file;
-    uint64_t position = offset + (input->rereadable ? input->start + input->window_offset : 0);
+    struct place place = input_place(input, offset);
     for (size_t done = 0; done < size;) {
-        ssize_t count = pread(descriptor, (char *)to + done, size - done, (off_t)(position + done));
+        ssize_t count =
+            pread(place.descriptor, (char *)to + done, size - done, (off_t)(place.position + done));
         if (count < 0 && errno != EINTR)
             return cannot("read", input);
         if (count == 0)

@@ -26,6 +26,14 @@ struct input {
 enum outcome input_open(struct input *input, const char *path);
 enum outcome input_set_capacity(struct input *input, size_t capacity);
 enum outcome input_next_window(struct input *input);
+
+/* Where a byte of the window can be read again. */
+struct place {
+    int descriptor;
+    uint64_t position;
+};
+
+struct place input_place(const struct input *input, size_t offset);
 /* Reads a part of the window again, with a system call, as a loader would. */
 enum outcome input_read(const struct input *input, size_t offset, void *to, size_t size);
 void input_close(struct input *input);

@@ -6,11 +6,12 @@
 
 static const char help[] =
     "Usage: pinpool stage [OPTION]... FILE\n"
-    "Stream FILE (- for standard input) to the GPU in batches through the pool, reading one\n"
-    "batch while the last is copied. Do the same from pageable memory, and with a cudaHostAlloc\n"
-    "for each batch. Verify what each left on the device, and print their rates.\n"
+    "Stream FILE (- for standard input) to the GPU in batches with pinpool_upload_file, whose\n"
+    "threads read into pinned slices. Do the same on one thread from pageable memory, and with a\n"
+    "cudaHostAlloc for each batch. Verify what each left on the device, and print their rates.\n"
     "\n"
     "  --batch SIZE    bytes in a batch, such as 512K or 64M (8M)\n"
+    "  --direct        have the pool's reads bypass the page cache, and so measure the disk\n"
     "  --device N      the GPU to use (0)\n"
     "  --pool OPTIONS  the pool's options, such as max_pinned=64M; PINPOOL_CONF wins over them\n"
     "  --json          print the result as JSON\n"
@@ -25,6 +26,7 @@ struct arguments {
     size_t batch_size;
     int device;
     const char *pool_options;
+    bool direct;
     bool json;
     bool help;
 };
@@ -38,6 +40,9 @@ static enum outcome parse_option(int option, struct arguments *arguments)
         return parse_device(optarg, &arguments->device);
     case 'p':
         arguments->pool_options = optarg;
+        return SUCCEEDED;
+    case 'D':
+        arguments->direct = true;
         return SUCCEEDED;
     case 'j':
         arguments->json = true;
@@ -53,9 +58,13 @@ static enum outcome parse_option(int option, struct arguments *arguments)
 static enum outcome parse_arguments(int argc, char **argv, struct arguments *arguments)
 {
     static const struct option options[] = {
-        {"batch", required_argument, NULL, 'b'}, {"device", required_argument, NULL, 'd'},
-        {"pool", required_argument, NULL, 'p'},  {"json", no_argument, NULL, 'j'},
-        {"help", no_argument, NULL, 'h'},        {NULL, 0, NULL, 0},
+        {"batch", required_argument, NULL, 'b'},
+        {"device", required_argument, NULL, 'd'},
+        {"pool", required_argument, NULL, 'p'},
+        {"json", no_argument, NULL, 'j'},
+        {"direct", no_argument, NULL, 'D'},
+        {"help", no_argument, NULL, 'h'},
+        {NULL, 0, NULL, 0},
     };
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         enum outcome outcome = parse_option(option, arguments);
@@ -90,7 +99,7 @@ static enum outcome stage(const struct arguments *arguments, struct input *input
     if (outcome == SUCCEEDED)
         outcome = check_pool(pinpool_default(arguments->pool_options, &pool));
     if (outcome == SUCCEEDED)
-        outcome = upload_all(input, pool, arguments->batch_size, &result);
+        outcome = upload_all(input, pool, arguments->batch_size, arguments->direct, &result);
     if (outcome == SUCCEEDED)
         (arguments->json ? report_as_json : report_as_text)(input, &result);
     pinpool_status status = pinpool_shutdown();

@@ -1,6 +1,7 @@
 #include "upload.h"
 
 #include <inttypes.h>
+#include <pinpool/stage.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,6 +13,7 @@ struct job {
     struct input *input;
     pinpool_pool *pool;
     size_t batch_size;
+    unsigned flags;
     cudaStream_t stream;
     char *device;
     char *pageable; /* one batch */
@@ -32,18 +34,16 @@ static enum outcome read_and_copy(const struct job *job, void *batch, size_t off
         "copy to the GPU");
 }
 
-/* Nothing here waits for the copy, so the next batch is read while this one travels. */
+/* Nothing here waits for the last copies, so the next batch is read while they travel. */
 static enum outcome through_pool(const struct job *job, size_t offset, size_t size)
 {
-    void *batch;
-    pinpool_status status = pinpool_alloc(job->pool, size, &batch);
-    if (status == PINPOOL_ERR_BUDGET)
-        return complain(FAILED_GPU, "%s; or choose a smaller --batch", pinpool_last_error());
-    if (status != PINPOOL_OK)
-        return check_pool(status);
-    enum outcome outcome = read_and_copy(job, batch, offset, size);
-    pinpool_status freed = pinpool_free_async(batch, job->stream);
-    return outcome == SUCCEEDED ? check_pool(freed) : outcome;
+    struct place place = input_place(job->input, offset);
+    pinpool_status status =
+        pinpool_upload_file(job->pool, job->device + offset, place.descriptor, place.position, size,
+                            job->flags, job->stream, NULL);
+    if (status == PINPOOL_ERR_IO)
+        return complain(FAILED_IO, "%s: %s", job->input->name, pinpool_last_error());
+    return check_pool(status);
 }
 
 /* CUDA has taken its own copy of pageable memory by the time the call returns. */
@@ -184,10 +184,13 @@ static enum outcome describe_device(struct upload_result *result)
     return check_cuda(error, "describe the GPU");
 }
 
-enum outcome upload_all(struct input *input, pinpool_pool *pool, size_t batch_size,
+enum outcome upload_all(struct input *input, pinpool_pool *pool, size_t batch_size, bool direct,
                         struct upload_result *result)
 {
-    struct job job = {.input = input, .pool = pool, .batch_size = batch_size};
+    struct job job = {.input = input,
+                      .pool = pool,
+                      .batch_size = batch_size,
+                      .flags = direct ? PINPOOL_READ_DIRECT : 0};
     *result = (struct upload_result){0};
     enum outcome outcome = describe_device(result);
     if (outcome == SUCCEEDED)

@@ -17,7 +17,7 @@ struct upload_result {
 };
 
 /* Uploads all of the input to the current device, once by each method. */
-enum outcome upload_all(struct input *input, pinpool_pool *pool, size_t batch_size,
+enum outcome upload_all(struct input *input, pinpool_pool *pool, size_t batch_size, bool direct,
                         struct upload_result *result);
 
 #endif

@@ -90,6 +90,7 @@ pinpool_status pp_gpu_stream_context(gpu_stream stream, gpu_context *context, ui
 
 enum gpu_event_state { GPU_EVENT_COMPLETE, GPU_EVENT_IN_FLIGHT, GPU_EVENT_UNKNOWN };
 
+/* context may be NULL, for the thread's own. */
 pinpool_status pp_gpu_create_event(gpu_context context, gpu_event *event);
 void pp_gpu_destroy_event(gpu_event event);
 pinpool_status pp_gpu_record_event(gpu_event event, gpu_stream stream);

@@ -2,32 +2,7 @@
 
 #include "base/clock.h"
 #include "base/thread.h"
-
-#include <stdlib.h>
-
-enum { EXIT_PATIENCE_MS = 1000 };
-
-static atomic_bool exiting;
-static _Atomic unsigned threads_in_cuda;
-
-/* Registered after CUDA's own exit handlers, so it runs before they take the driver apart. */
-static void stop_calling_cuda(void)
-{
-    exiting = true;
-    int64_t deadline = pp_clock_deadline(EXIT_PATIENCE_MS);
-    for (struct backoff backoff = {0}; threads_in_cuda > 0 && pp_clock_now() < deadline;)
-        pp_backoff_pause(&backoff, deadline);
-}
-
-static void watch_for_exit(void)
-{
-    (void)atexit(stop_calling_cuda);
-}
-
-void pp_decay_enter_child(void)
-{
-    threads_in_cuda = 0;
-}
+#include "pool/background.h"
 
 void pp_decay_tick(pinpool_pool *pool)
 {
@@ -35,7 +10,8 @@ void pp_decay_tick(pinpool_pool *pool)
     pp_pool_gather(pool);
     pp_range_age(&pool->arenas.heap);
     pinpool_status status = PINPOOL_OK; /* what fails is tried again at the next tick */
-    for (size_t wanted = SIZE_MAX; wanted > 0 && status == PINPOOL_OK && !exiting;)
+    for (size_t wanted = SIZE_MAX;
+         wanted > 0 && status == PINPOOL_OK && !pp_background_is_exiting();)
         status = pp_supply_unmap_batch(&pool->supply, &wanted, TICKS_PER_DECAY + 1);
 }
 
@@ -57,7 +33,7 @@ static bool await_tick(pinpool_pool *pool)
 {
     struct decay *decay = &pool->decay;
     decay->asleep = true;
-    if (!exiting && has_work(pool))
+    if (!pp_background_is_exiting() && has_work(pool))
         decay->asleep = false;
     lock_acquire(&decay->lock);
     while (decay->asleep && !decay->stopping)
@@ -75,10 +51,10 @@ static bool await_tick(pinpool_pool *pool)
 static void *run(void *pool)
 {
     while (await_tick(pool)) {
-        threads_in_cuda++;
-        if (!exiting)
+        if (pp_background_enter()) {
             pp_decay_tick(pool);
-        threads_in_cuda--;
+            pp_background_leave();
+        }
     }
     return NULL;
 }
@@ -105,12 +81,12 @@ void pp_decay_destroy(struct decay *decay)
 
 void pp_decay_watch(pinpool_pool *pool)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     struct decay *decay = &pool->decay;
     if (!pool->supply.source.ops->maps_pieces || pool->settings.decay == DECAY_OFF ||
-        pool->supply.pinned_bytes <= round_up(pool->supply.reserved_bytes, PIECE_BYTES))
+        pool->supply.pinned_bytes <=
+            round_up(pool->supply.reserved_bytes, PIECE_BYTES) + pool->supply.adopted_bytes)
         return;
-    pthread_once(&once, watch_for_exit);
+    pp_background_prepare();
     lock_acquire(&decay->lock);
     if (!decay->started)
         decay->started = pp_thread_start(&decay->thread, "pinpool-decay", run, pool);

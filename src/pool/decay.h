@@ -26,7 +26,6 @@ struct decay {
 void pp_decay_init(struct decay *decay);
 /* The thread is gone afterwards. */
 void pp_decay_destroy(struct decay *decay);
-void pp_decay_enter_child(void);
 
 /* After growth: starts the thread if the pool needs one, or wakes it. Failing that, tries next
  * time. */

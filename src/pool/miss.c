@@ -186,7 +186,7 @@ static pinpool_status check_waiting_can_help(const struct request *request)
 {
     uint64_t staying = is_patient(request) ? BLOCK_HELD : BLOCK_HELD | BLOCK_LIVE;
     if (pp_forecast_room(&request->pool->arenas.heap, &request->shape, staying,
-                         request->pool->supply.budget))
+                         supply_own_budget(&request->pool->supply)))
         return PINPOOL_OK;
     return refuse(request, PINPOOL_ERR_BUDGET);
 }
@@ -229,7 +229,7 @@ static pinpool_status wait_in_line(struct request *request, struct waiter *waite
             return refuse(request, PINPOOL_ERR_TIMEOUT);
         if (turn != TURN_NONE)
             pp_claim_update(&claims, &request->pool->arenas.heap, &request->shape,
-                            is_patient(request), request->pool->supply.budget);
+                            is_patient(request), supply_own_budget(&request->pool->supply));
         int64_t until = earlier(next_forecast, request->deadline);
         if (turn == TURN_FIRST && request->uses_in_flight)
             until = earlier(until, pp_backoff_next(&backoff));

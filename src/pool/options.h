@@ -5,7 +5,7 @@
 #include "base/host.h"
 #include "source/source.h"
 
-enum { MAX_OPTIONS_LENGTH = 4096, MAX_ARENAS = 256 };
+enum { MAX_OPTIONS_LENGTH = 4096, MAX_ARENAS = 256, MAX_COPY_THREADS = 32 };
 
 #define DECAY_OFF ((int64_t)-1)
 
@@ -20,6 +20,9 @@ struct settings {
     bool shrink_before_growth;
     bool debug;
     size_t quarantine;
+    unsigned copy_threads;
+    size_t slice;
+    struct backing backing; /* a channel's; no option sets it */
 };
 
 struct settings pp_settings_default(const struct host_facts *host);

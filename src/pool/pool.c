@@ -60,13 +60,13 @@ static bool graphs_let_go(pinpool_pool *pool)
 }
 
 /* A free counts itself last, so with no live block left no free is still touching the pool. */
-static pinpool_status check_blocks_are_back(pinpool_pool *pool)
+static pinpool_status check_blocks_are_back(pinpool_pool *pool, size_t own_blocks)
 {
     uint64_t counts[COUNTERS];
     pp_caches_sum(&pool->caches, counts);
-    if (counts[COUNT_ALLOCS] != counts[COUNT_FREES])
+    if (counts[COUNT_ALLOCS] != counts[COUNT_FREES] + own_blocks)
         return FAIL(PINPOOL_ERR_BUSY, "the pool still has %llu live blocks (%s); free them first",
-                    (unsigned long long)(counts[COUNT_ALLOCS] - counts[COUNT_FREES]),
+                    (unsigned long long)(counts[COUNT_ALLOCS] - counts[COUNT_FREES] - own_blocks),
                     BYTES(counts[COUNT_LIVE_BYTES]));
     if (!graphs_let_go(pool))
         return FAIL(PINPOOL_ERR_BUSY,
@@ -75,8 +75,10 @@ static pinpool_status check_blocks_are_back(pinpool_pool *pool)
     return PINPOOL_OK;
 }
 
-pinpool_status pp_pool_check_destroyable(pinpool_pool *pool)
+pinpool_status pp_pool_check_destroyable(pinpool_pool *pool, size_t own_blocks)
 {
+    if (pool->supply.adopted_bytes > 0)
+        return FAIL(PINPOOL_ERR_BUSY, "the pool still has a channel; destroy that first");
     uint64_t total_waits;
     size_t waiting = pp_waiters_usage(&pool->waiters, &total_waits);
     if (waiting > 0)
@@ -86,7 +88,7 @@ pinpool_status pp_pool_check_destroyable(pinpool_pool *pool)
     /* After a reset a block's address may be another pool's, and a graph may never let go. */
     if (pp_source_is_lost(&pool->supply.source))
         return PINPOOL_OK;
-    pinpool_status status = check_blocks_are_back(pool);
+    pinpool_status status = check_blocks_are_back(pool, own_blocks);
     if (status != PINPOOL_OK)
         pp_debug_list_blocks(&pool->debug);
     return status;
@@ -100,6 +102,9 @@ pinpool_status pp_pool_destroy(pinpool_pool *pool)
         pp_backoff_pause(&backoff, NO_DEADLINE);
     if (pool->any_held_by_failure && pp_gpu_load() == PINPOOL_OK)
         pp_gpu_quiesce();
+    struct pool_client *stager = pool->stager;
+    if (stager)
+        stager->destroy(stager);
     pp_tracker_destroy(&pool->tracker);
     pp_debug_destroy(&pool->debug);
     pp_waiters_destroy(&pool->waiters);

@@ -10,6 +10,11 @@
 #include "pool/waiters.h"
 #include "stream/tracker.h"
 
+/* What a layer above keeps in a pool. */
+struct pool_client {
+    void (*destroy)(struct pool_client *client);
+};
+
 struct pinpool_pool {
     unsigned process; /* pp_process when the pool was made */
     atomic_bool any_held_by_failure;
@@ -22,6 +27,7 @@ struct pinpool_pool {
     struct debug debug; /* empty unless the settings turn it on */
     struct settings settings;
     struct host_facts host;
+    _Atomic(struct pool_client *) stager;
 };
 
 /* Counts the forks between the first process and this one. Written only in a new child. */
@@ -54,9 +60,15 @@ static inline pinpool_status pool_check(pinpool_pool *pool, const char *call)
 
 pinpool_status pp_pool_create(const struct settings *settings, const struct host_facts *host,
                               pinpool_pool **result);
-pinpool_status pp_pool_check_destroyable(pinpool_pool *pool);
+/* The caller will free so many live blocks first. */
+pinpool_status pp_pool_check_destroyable(pinpool_pool *pool, size_t own_blocks);
 /* Follows a successful check. The pool is gone whatever the status. */
 pinpool_status pp_pool_destroy(pinpool_pool *pool);
+
+/* Counts whole pieces that are pinned elsewhere under the budget, and unpins idle memory for them.
+ */
+pinpool_status pp_pool_adopt(pinpool_pool *pool, size_t bytes);
+void pp_pool_disown(pinpool_pool *pool, size_t bytes);
 
 size_t pp_pool_pending_bytes(pinpool_pool *pool);
 /* Brings every free block back to the heap, where it can coalesce. */

@@ -3,6 +3,7 @@
 
 #include "arena/address_map.h"
 #include "base/cancel.h"
+#include "pool/background.h"
 
 #include <stdlib.h>
 
@@ -25,7 +26,7 @@ static void enter_child(void)
     pp_map_enter_child();
     pp_graph_holds_enter_child();
     pp_gpu_enter_child();
-    pp_decay_enter_child();
+    pp_background_enter_child();
 }
 
 /* At load, because a fork that is under way ignores a handler that is added meanwhile. */
@@ -120,7 +121,7 @@ pinpool_status pinpool_destroy(pinpool_pool *pool)
     DEFER_CANCELLATION();
     pinpool_status status = pool_check_owner(pool, __func__);
     if (status == PINPOOL_OK)
-        status = pp_pool_check_destroyable(pool);
+        status = pp_pool_check_destroyable(pool, 0);
     if (status != PINPOOL_OK)
         return status;
     pinpool_pool *expected = pool;

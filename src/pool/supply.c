@@ -13,7 +13,8 @@ pinpool_status pp_supply_init(struct supply *supply, const struct settings *sett
         .shrink_before_growth = settings->shrink_before_growth,
         .debug = settings->debug,
     };
-    struct source_wish wish = {settings->source, settings->device, settings->numa_node};
+    struct source_wish wish = {settings->source, settings->device, settings->numa_node,
+                               settings->backing};
     pinpool_status status = pp_source_open(&supply->source, wish, &host->numa);
     if (status != PINPOOL_OK)
         return status;

@@ -22,6 +22,7 @@ struct supply {
     _Atomic size_t pinned_bytes;
     _Atomic size_t peak_bytes;
     _Atomic size_t reserved_bytes;
+    _Atomic size_t adopted_bytes; /* among the pinned, but not in the heap */
     _Atomic uint64_t total_bytes;
     _Atomic uint64_t pin_calls;
     _Atomic uint64_t unpin_calls;
@@ -56,6 +57,12 @@ pinpool_status pp_supply_init(struct supply *supply, const struct settings *sett
                               const struct host_facts *host, struct heap *heap);
 /* Unpins everything. What the driver refuses to unpin is reported and abandoned. */
 pinpool_status pp_supply_destroy(struct supply *supply);
+
+/* What the heap may have. */
+static inline size_t supply_own_budget(const struct supply *supply)
+{
+    return supply->budget - supply->adopted_bytes;
+}
 
 static inline void supply_lock_for_growth(struct supply *supply)
 {

@@ -148,7 +148,7 @@ static pinpool_status chunks_grow(struct supply *supply, const struct shape *sha
     if (room < shape->size)
         return PINPOOL_OK;
     struct chunk_history history = {
-        .pinned = supply->pinned_bytes,
+        .pinned = supply->pinned_bytes - min_size(supply->adopted_bytes, supply->pinned_bytes),
         .released = growth->largest_released,
         .stranded = idle.bytes > MAX_IDLE_BEFORE_GROWTH ? min_size(idle.largest, shape->size) : 0,
     };
@@ -208,7 +208,7 @@ static pinpool_status chunks_reserve(struct supply *supply, size_t bytes)
     status = chunks_trim(supply, 0);
     /* Chunks that another thread is unpinning are about to make room too. */
     for (struct backoff backoff = {0};
-         supply->pinned_bytes > pp_heap_usage(supply->heap).total_bytes;)
+         supply->pinned_bytes > pp_heap_usage(supply->heap).total_bytes + supply->adopted_bytes;)
         pp_backoff_pause(&backoff, NO_DEADLINE);
     return status == PINPOOL_OK ? try_reserve(supply, bytes) : status;
 }

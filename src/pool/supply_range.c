@@ -159,7 +159,8 @@ static pinpool_status make_headroom(struct supply *supply, const struct shape *s
         return unmap_idle(supply, shortfall, site.span);
     /* Another site may lack more now, and yet less once the site's own pieces are gone. */
     if (shortfall <= pp_range_idle_bytes(heap, NO_SPAN) &&
-        pp_forecast_room(heap, shape, BLOCK_LIVE | BLOCK_HELD | BLOCK_USES, supply->budget))
+        pp_forecast_room(heap, shape, BLOCK_LIVE | BLOCK_HELD | BLOCK_USES,
+                         supply_own_budget(supply)))
         return unmap_idle(supply, SIZE_MAX, NO_SPAN);
     return PINPOOL_OK;
 }
@@ -273,7 +274,9 @@ pinpool_status pp_supply_unmap_batch(struct supply *supply, size_t *wanted, unsi
 
 static pinpool_status range_trim(struct supply *supply, size_t keep_bytes)
 {
-    size_t idle = supply->pinned_bytes > 0 ? pp_range_idle_bytes(supply->heap, NO_SPAN) : 0;
+    size_t idle = pp_heap_usage(supply->heap).total_bytes > 0
+                      ? pp_range_idle_bytes(supply->heap, NO_SPAN)
+                      : 0;
     pinpool_status status = PINPOOL_OK;
     for (size_t wanted = idle - min_size(idle, keep_bytes); wanted > 0 && status == PINPOOL_OK;)
         status = pp_supply_unmap_batch(supply, &wanted, 0);

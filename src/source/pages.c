@@ -7,11 +7,16 @@
 pinpool_status pp_pages_map(struct source *source, size_t size, size_t alignment, int sharing,
                             struct mapping *mapping)
 {
+    struct backing backing = source->backing;
+    if (backing.size && size != backing.size) /* a second try, after the driver refused the whole */
+        return pp_gpu_refused_pin(backing.size);
     /* The padding is never touched, so it costs address space alone. */
     if (size >= GRANULE_BYTES)
-        alignment = GRANULE_BYTES;
+        alignment = backing.size ? PAGE_BYTES : GRANULE_BYTES;
     size_t raw_size = size + alignment - PAGE_BYTES;
-    void *raw = mmap(NULL, raw_size, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
+    void *raw = mmap(NULL, raw_size, PROT_READ | PROT_WRITE,
+                     backing.size ? MAP_SHARED : sharing | MAP_ANONYMOUS,
+                     backing.size ? backing.file : -1, 0);
     if (raw == MAP_FAILED)
         return FAIL(PINPOOL_ERR_NO_MEMORY, "the kernel refused to map %s of host memory",
                     BYTES(size));

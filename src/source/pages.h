@@ -1,4 +1,4 @@
-/* Anonymous memory from the kernel, on the source's node. */
+/* Memory from the kernel, on the source's node: anonymous, or the whole of its backing. */
 #ifndef PINPOOL_SOURCE_PAGES_H
 #define PINPOOL_SOURCE_PAGES_H
 

@@ -46,7 +46,7 @@ static pinpool_status try_best_kind(struct source *source)
 pinpool_status pp_source_open(struct source *source, struct source_wish wish,
                               const struct numa_facts *numa)
 {
-    *source = (struct source){.wanted_device = wish.device};
+    *source = (struct source){.wanted_device = wish.device, .backing = wish.backing};
     pinpool_status status = pp_placement_init(&source->placement, wish.numa_node, numa);
     if (status != PINPOOL_OK)
         return status;

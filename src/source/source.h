@@ -35,6 +35,12 @@ struct source_ops {
     pinpool_status (*unpin)(struct source *source, const struct mapping *mapping);
 };
 
+/* A shared file that is all of a source's memory, for register and pageable. None if size is 0. */
+struct backing {
+    int file;
+    size_t size;
+};
+
 struct source {
     enum source_kind kind; /* never SOURCE_AUTO */
     const struct source_ops *ops;
@@ -45,12 +51,14 @@ struct source {
     _Atomic int64_t trusted_tick; /* in which the context was last seen alive */
     bool seen_misaligned;
     struct placement placement;
+    struct backing backing;
 };
 
 struct source_wish {
     enum source_kind kind;
     int device;
     int numa_node;
+    struct backing backing;
 };
 
 #define ALWAYS_TRUSTED ((int64_t)-1)

@@ -8,8 +8,11 @@
 #include "support/child.h"
 #include "support/fixtures.h"
 
+#include <pinpool/channel.h>
+#include <pinpool/stage.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 /* CUDA's errors, and HOST for the C library's. */
 enum { HOST = 0, BROKEN = cudaErrorUnknown, SHORT = cudaErrorMemoryAllocation };
@@ -27,6 +30,8 @@ static const struct sweep {
     {BROKEN, "source=vmm,decay=off"},
     {SHORT, "source=auto,decay=off"},
     {HOST, "source=vmm"},
+    {BROKEN, "copy_threads=2"},
+    {HOST, "copy_threads=3"},
     {HOST, "source=hostalloc"},
     {HOST, "source=pageable"},
     {HOST, "debug=on"},
@@ -198,6 +203,56 @@ static void expect_thread_as_it_was(void)
     REQUIRE(device == 0 && mode == cudaStreamCaptureModeGlobal);
 }
 
+static void use_blocks(void)
+{
+    copy_while_stopped_and_in_a_graph();
+    join_thread(start_thread(record_with_no_context, NULL));
+    wait_and_fence();
+    grow_and_shrink();
+}
+
+static void stage_copies(void)
+{
+    enum { SIZE = 4 << 20 };
+    static char source[SIZE];
+    static char target[SIZE];
+    char *device = new_device_memory(SIZE);
+    int file = memfd_create("file", 0);
+    REQUIRE(write(file, memset(source, 7, SIZE), MIB) == MIB);
+    MUST(pinpool_upload(pool, device, memset(source, 8, SIZE), SIZE, NULL));
+    MUST(pinpool_upload_file(pool, device, file, 0, MIB, 0, NULL, NULL));
+    MUST(pinpool_upload(pool, device + MIB, memset(source, 9, SIZE), KIB, NULL));
+    MUST(pinpool_download(pool, target, device, SIZE, NULL));
+    REQUIRE(all_bytes_are(target, MIB, 7) && all_bytes_are(target + MIB, KIB, 9) &&
+            all_bytes_are(target + MIB + KIB, SIZE - MIB - KIB, 8));
+}
+
+/* The broker works only while a producer's call waits for it, so its faults fall within that call.
+ */
+static void pass_through_a_channel(void)
+{
+    pinpool_channel *channel;
+    pinpool_producer *producer;
+    pinpool_token token;
+    void *block;
+    MUST(pinpool_channel_create(pool, MIB, &channel));
+    MUST(pinpool_producer_connect(pinpool_channel_address(channel), &producer));
+    for (int i = 0; i < 2; i++) {
+        MUST(pinpool_producer_alloc(producer, 100 + (size_t)i * 100 * KIB, 0, &block));
+        MUST(pinpool_producer_publish(producer, block, &token));
+        MUST(pinpool_channel_claim(channel, token, &block, NULL));
+        give_on(block, NULL);
+    }
+    ABSORB(pinpool_producer_close(producer));
+    ABSORB(pinpool_channel_destroy(channel));
+}
+
+static void use_the_layers_above(void)
+{
+    stage_copies();
+    pass_through_a_channel();
+}
+
 static void run(void *unused)
 {
     (void)unused;
@@ -205,17 +260,15 @@ static void run(void *unused)
     (void)snprintf(options, sizeof options, "max_pinned=31M,reserve=2M,%s", sweep->options);
     CUDA(cudaSetDevice(0));
     MUST(pinpool_create(options, &pool));
-    copy_while_stopped_and_in_a_graph();
-    join_thread(start_thread(record_with_no_context, NULL));
-    wait_and_fence();
-    grow_and_shrink();
+    (strstr(options, "copy_threads") ? use_the_layers_above : use_blocks)();
     pinpool_pool *last = pool;
+    size_t own_streams = pool->stager ? 0 : sim->streams();
     pool = NULL;
     ABSORB(pinpool_destroy(last));
     OK(pinpool_shutdown());
     expect_thread_as_it_was();
     REQUIRE(sim->pinned_bytes() == 0 && sim->events() == 0 && sim->reservations() == 0);
-    REQUIRE(host_faults_outstanding() == 0);
+    REQUIRE(sim->streams() == own_streams && host_faults_outstanding() == 0);
 }
 
 SIM_TEST_EACH(every_request_of_a_run_can_fail, sweeps)

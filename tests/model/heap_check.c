@@ -181,6 +181,6 @@ void check_heap(pinpool_pool *pool)
     REQUIRE(pp_arenas_usage(&pool->arenas).free_bytes ==
             census.free_bytes + census.free_slot_bytes);
     REQUIRE(heap->total_bytes == census.chunk_bytes);
-    REQUIRE(pool->supply.pinned_bytes == census.chunk_bytes);
+    REQUIRE(pool->supply.pinned_bytes == census.chunk_bytes + pool->supply.adopted_bytes);
     REQUIRE(census.chunk_bytes <= pool->supply.budget && heap->claimant == NOT_IN_LINE);
 }

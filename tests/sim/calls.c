@@ -230,6 +230,13 @@ static size_t control_events(void)
     return events;
 }
 
+static size_t control_streams(void)
+{
+    size_t streams;
+    LOCKED(streams = sim_stream_count());
+    return streams;
+}
+
 static size_t control_reservations(void)
 {
     size_t reservations;
@@ -271,6 +278,7 @@ EXPORT const struct pinpool_sim pinpool_sim = {
     .calls_on_this_thread = control_calls,
     .pinned_bytes = control_pinned_bytes,
     .events = control_events,
+    .streams = control_streams,
     .reservations = control_reservations,
     .node_at = control_node_at,
     .unpins_waiting = control_unpins_waiting,

@@ -61,10 +61,15 @@ static struct op copy_of(void *to, const void *from, size_t size)
     return (struct op){.kind = OP_COPY, .to = to, .from = from, .size = size};
 }
 
+int sim_copy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t stream)
+{
+    return copy(copy_of(to, from, size), kind, stream, false);
+}
+
 cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, enum cudaMemcpyKind kind,
                             cudaStream_t stream)
 {
-    return RUNTIME_CALL(copy(copy_of(dst, src, count), kind, stream, false));
+    return RUNTIME_CALL(sim_copy(dst, src, count, kind, stream));
 }
 
 cudaError_t cudaMemcpy(void *dst, const void *src, size_t count, enum cudaMemcpyKind kind)

@@ -149,6 +149,58 @@ static CUresult event_query(CUevent event)
     return DRIVER_CALL("cuEventQuery", sim_event_query(event));
 }
 
+static CUresult event_synchronize(CUevent event)
+{
+    return DRIVER_CALL("cuEventSynchronize", sim_event_synchronize(event));
+}
+
+static CUresult stream_create(CUstream *stream, unsigned flags)
+{
+    return DRIVER_CALL("cuStreamCreate", sim_stream_create(stream, flags));
+}
+
+static CUresult stream_destroy(CUstream stream)
+{
+    return DRIVER_CALL("cuStreamDestroy", sim_stream_destroy(stream));
+}
+
+static CUresult stream_wait_event(CUstream stream, CUevent event, unsigned flags)
+{
+    (void)flags;
+    return DRIVER_CALL("cuStreamWaitEvent", sim_event_order(stream, event));
+}
+
+static CUresult stream_synchronize(CUstream stream)
+{
+    return DRIVER_CALL("cuStreamSynchronize", sim_stream_synchronize(stream));
+}
+
+static void *pointer_of(CUdeviceptr address)
+{
+    return (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr): the driver's type */
+}
+
+static CUresult copy_to_device(CUdeviceptr to, const void *from, size_t size, CUstream stream)
+{
+    return DRIVER_CALL("cuMemcpyHtoDAsync",
+                       sim_copy(pointer_of(to), from, size, cudaMemcpyHostToDevice, stream));
+}
+
+static CUresult copy_to_host(void *to, CUdeviceptr from, size_t size, CUstream stream)
+{
+    return DRIVER_CALL("cuMemcpyDtoHAsync",
+                       sim_copy(to, pointer_of(from), size, cudaMemcpyDeviceToHost, stream));
+}
+
+static CUresult pointer_attributes(unsigned count, const CUpointer_attribute *attributes,
+                                   void **values, CUdeviceptr address)
+{
+    if (count != 1 || *attributes != CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+        sim_crash("only a pointer's type is simulated");
+    return DRIVER_CALL("cuPointerGetAttributes",
+                       ASSIGN((unsigned *)*values, sim_type_at(pointer_of(address))));
+}
+
 static CUresult address_reserve(CUdeviceptr *address, size_t size, size_t alignment,
                                 CUdeviceptr wanted, unsigned long long flags)
 {
@@ -226,6 +278,14 @@ static const struct {
     {"cuEventRecord", (any_function)event_record},
     {"cuEventQuery", (any_function)event_query},
     {"cuDeviceGetAttribute", (any_function)device_attribute},
+    {"cuEventSynchronize", (any_function)event_synchronize},
+    {"cuStreamCreate", (any_function)stream_create},
+    {"cuStreamDestroy", (any_function)stream_destroy},
+    {"cuStreamWaitEvent", (any_function)stream_wait_event},
+    {"cuStreamSynchronize", (any_function)stream_synchronize},
+    {"cuMemcpyHtoDAsync", (any_function)copy_to_device},
+    {"cuMemcpyDtoHAsync", (any_function)copy_to_host},
+    {"cuPointerGetAttributes", (any_function)pointer_attributes},
     {"cuMemAddressReserve", (any_function)address_reserve},
     {"cuMemAddressFree", (any_function)address_free},
     {"cuMemCreate", (any_function)allocation_create},

@@ -89,7 +89,7 @@ int sim_event_query(cudaEvent_t event)
     return !error && event->marker && !event->marker->reached ? cudaErrorNotReady : error;
 }
 
-static int synchronize(cudaEvent_t event)
+int sim_event_synchronize(cudaEvent_t event)
 {
     int error = sim_event_query(event);
     if (error != cudaErrorNotReady)
@@ -102,7 +102,7 @@ static int synchronize(cudaEvent_t event)
 }
 
 /* Waiting for a captured event joins its capture. A graph runs its nodes in the order captured. */
-static int wait_on_stream(cudaStream_t stream, cudaEvent_t event)
+int sim_event_order(cudaStream_t stream, cudaEvent_t event)
 {
     struct queue *queue;
     int error = sim_resolve(stream, &queue);
@@ -157,7 +157,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event)
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event)
 {
-    return RUNTIME_CALL(synchronize(event));
+    return RUNTIME_CALL(sim_event_synchronize(event));
 }
 
 cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end)
@@ -168,5 +168,5 @@ cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end)
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags)
 {
     (void)flags;
-    return RUNTIME_CALL(wait_on_stream(stream, event));
+    return RUNTIME_CALL(sim_event_order(stream, event));
 }

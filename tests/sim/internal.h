@@ -130,6 +130,15 @@ void sim_await_device(CUcontext context);
 int sim_resolve(cudaStream_t stream, struct queue **queue);
 int sim_stream_id(cudaStream_t stream, unsigned long long *id);
 int sim_stream_context(cudaStream_t stream, CUcontext *context);
+int sim_stream_create(cudaStream_t *stream, unsigned flags);
+size_t sim_stream_count(void);
+int sim_stream_destroy(cudaStream_t stream);
+int sim_stream_synchronize(cudaStream_t stream);
+
+/* copy.c */
+
+int sim_copy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind,
+             cudaStream_t stream);
 
 /* event.c */
 
@@ -138,6 +147,8 @@ int sim_event_create(cudaEvent_t *event, unsigned flags);
 int sim_event_destroy(cudaEvent_t event);
 int sim_event_record(cudaEvent_t event, cudaStream_t stream);
 int sim_event_query(cudaEvent_t event);
+int sim_event_synchronize(cudaEvent_t event);
+int sim_event_order(cudaStream_t stream, cudaEvent_t event);
 void sim_events_end_all(CUcontext context);
 
 /* graph.c */
@@ -191,6 +202,7 @@ extern size_t sim_pinned_bytes;
 /* The kind of memory that the whole range is in. Fails if it leaves its allocation, or is closed to
  * user. */
 int sim_classify(const void *address, size_t size, CUcontext user, enum cudaMemoryType *type);
+enum cudaMemoryType sim_type_at(const void *address);
 void sim_free_all(CUcontext context);
 
 #endif

@@ -128,6 +128,13 @@ static int release(void *pointer, enum cudaMemoryType type, bool registered)
     return 0;
 }
 
+enum cudaMemoryType sim_type_at(const void *address)
+{
+    if (sim_node_at(address) >= 0)
+        return cudaMemoryTypeHost;
+    return region_at(address) ? region_at(address)->type : cudaMemoryTypeUnregistered;
+}
+
 void sim_free_all(CUcontext context)
 {
     for (struct region *next = regions; next;) {

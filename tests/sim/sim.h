@@ -42,6 +42,8 @@ struct pinpool_sim {
     uint64_t (*calls_on_this_thread)(void);
     size_t (*pinned_bytes)(void);
     size_t (*events)(void);
+    /* That were created, and neither destroyed nor lost with their context. */
+    size_t (*streams)(void);
     /* Ranges of address space, and handles of pieces. */
     size_t (*reservations)(void);
     /* Of a mapped piece; otherwise -1. */

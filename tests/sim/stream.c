@@ -96,10 +96,12 @@ int sim_stream_context(cudaStream_t stream, CUcontext *context)
     return error ? error : ASSIGN(context, queue->context);
 }
 
-static int create(cudaStream_t *stream, unsigned flags)
+int sim_stream_create(cudaStream_t *stream, unsigned flags)
 {
     if (!stream || flags > cudaStreamNonBlocking)
         return cudaErrorInvalidValue;
+    if (!sim_current())
+        return cudaErrorDeviceUninitialized;
     if (!free_handles && handles_used == MAX_STREAMS)
         return cudaErrorMemoryAllocation;
     *stream = free_handles ? free_handles : &handles[handles_used++];
@@ -108,7 +110,15 @@ static int create(cudaStream_t *stream, unsigned flags)
     return 0;
 }
 
-static int destroy(cudaStream_t stream)
+size_t sim_stream_count(void)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < handles_used; i++)
+        count += is_alive(&handles[i]);
+    return count;
+}
+
+int sim_stream_destroy(cudaStream_t stream)
 {
     struct queue *queue;
     int error = is_default(stream) ? cudaErrorInvalidResourceHandle
@@ -121,7 +131,7 @@ static int destroy(cudaStream_t stream)
     return 0;
 }
 
-static int synchronize(cudaStream_t stream)
+int sim_stream_synchronize(cudaStream_t stream)
 {
     struct queue *queue;
     int error = sim_resolve(stream, &queue);
@@ -149,28 +159,28 @@ static int launch_host_function(cudaStream_t stream, cudaHostFn_t function, void
 
 cudaError_t cudaStreamCreate(cudaStream_t *pStream)
 {
-    return RUNTIME_CALL(create(pStream, cudaStreamDefault));
+    return RUNTIME_CALL(sim_stream_create(pStream, cudaStreamDefault));
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned flags)
 {
-    return RUNTIME_CALL(create(pStream, flags));
+    return RUNTIME_CALL(sim_stream_create(pStream, flags));
 }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned flags, int priority)
 {
     (void)priority;
-    return RUNTIME_CALL(create(pStream, flags));
+    return RUNTIME_CALL(sim_stream_create(pStream, flags));
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream)
 {
-    return RUNTIME_CALL(destroy(stream));
+    return RUNTIME_CALL(sim_stream_destroy(stream));
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream)
 {
-    return RUNTIME_CALL(synchronize(stream));
+    return RUNTIME_CALL(sim_stream_synchronize(stream));
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream)

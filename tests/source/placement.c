@@ -5,6 +5,8 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 enum { DEFAULT_POLICY = 0, PREFERRED = 1, BIND = 2 };
 
@@ -33,6 +35,8 @@ static long refuse(void)
 
 long get_mempolicy(int *mode, unsigned long *nodes, unsigned long bits, void *at, unsigned flags)
 {
+    if (!sim) /* libnuma as it loads, or a real driver */
+        return syscall(SYS_get_mempolicy, mode, nodes, bits, at, flags);
     REQUIRE(bits > 64 && !at && !flags);
     if (forbidden)
         return refuse();
@@ -43,6 +47,8 @@ long get_mempolicy(int *mode, unsigned long *nodes, unsigned long bits, void *at
 
 long set_mempolicy(int mode, const unsigned long *nodes, unsigned long bits)
 {
+    if (!sim)
+        return syscall(SYS_set_mempolicy, mode, nodes, bits);
     REQUIRE(bits > 64);
     if (forbidden)
         return refuse();
@@ -57,6 +63,8 @@ long set_mempolicy(int mode, const unsigned long *nodes, unsigned long bits)
 long mbind(void *start, unsigned long size, int mode, const unsigned long *nodes,
            unsigned long bits, unsigned flags)
 {
+    if (!sim)
+        return syscall(SYS_mbind, start, size, mode, nodes, bits, flags);
     REQUIRE(mode == PREFERRED && bits > 64 && !flags && bindings < ARRAY_LENGTH(bound));
     if (forbidden)
         return refuse();

@@ -9,7 +9,10 @@ static const enum source_kind kinds[] = {SOURCE_HOSTALLOC, SOURCE_REGISTER, SOUR
 static void open_source(struct source *source, enum source_kind kind)
 {
     struct numa_facts numa = pp_numa_facts("");
-    OK(pp_source_open(source, (struct source_wish){kind, GPU_ANY_DEVICE, NODE_OF_GPU}, &numa));
+    OK(pp_source_open(
+        source,
+        (struct source_wish){.kind = kind, .device = GPU_ANY_DEVICE, .numa_node = NODE_OF_GPU},
+        &numa));
 }
 
 TEST_EACH(a_mapping_is_aligned_and_writable_to_its_end, kinds)

@@ -58,6 +58,7 @@ static void clean_up(void)
         ck_assert_uint_eq(sim->pinned_bytes(), 0);
         ck_assert_uint_eq(sim->events(), 0);
         ck_assert_uint_eq(sim->reservations(), 0);
+        ck_assert_uint_eq(sim->streams(), 0);
     }
 }
 

@@ -1,0 +1,87 @@
+/*
+ * A channel: pinned memory that other processes fill, without calling CUDA.
+ *
+ * A producer takes a block, fills it, and turns it into a token, which it passes on by any means.
+ * The consumer claims the token, and has a block for pinpool_record and pinpool_free. Its space
+ * goes back to the producers when the recorded copies have completed, whatever the consumer is
+ * doing.
+ *
+ * SPDX-License-Identifier: MIT
+ */
+#ifndef PINPOOL_CHANNEL_H
+#define PINPOOL_CHANNEL_H
+
+#include <pinpool.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct pinpool_channel pinpool_channel;
+typedef struct pinpool_producer pinpool_producer;
+
+/* A plain value that stands for one filled block, and can be claimed once. */
+typedef struct pinpool_token {
+    uint64_t words[2];
+} pinpool_token;
+
+/* The consumer's calls. They are thread-safe, except for the destroy. */
+
+/* Pins size bytes, rounded up to 2 MiB, under pool's budget. The pool must outlive the channel. */
+PINPOOL_API pinpool_status pinpool_channel_create(pinpool_pool *pool, size_t size,
+                                                  pinpool_channel **channel);
+
+/*
+ * Disconnects the producers, drops the unclaimed tokens, and waits for pending blocks. Gives BUSY,
+ * and leaves the channel usable, while a claimed block is live or in a graph. Accepts NULL.
+ */
+PINPOOL_API pinpool_status pinpool_channel_destroy(pinpool_channel *channel);
+
+/* A short printable text for pinpool_producer_connect. It lasts as long as the channel. */
+PINPOOL_API const char *pinpool_channel_address(const pinpool_channel *channel);
+
+/* Gives the token's block, and its size unless size is NULL. Any other token gives INVALID. */
+PINPOOL_API pinpool_status pinpool_channel_claim(pinpool_channel *channel, pinpool_token token,
+                                                 void **ptr, size_t *size);
+
+/*
+ * Frees the blocks of the unclaimed tokens that the process pid has made; 0 is every process. Call
+ * it for a producer that has died, once you have claimed what you want of its work.
+ */
+PINPOOL_API pinpool_status pinpool_channel_discard(pinpool_channel *channel, int64_t pid);
+
+/* As pinpool_get_stats, for the channel's memory. A block is live from when a producer takes it. */
+PINPOOL_API pinpool_status pinpool_channel_get_stats(pinpool_channel *channel, pinpool_stats *stats,
+                                                     size_t stats_size);
+
+/*
+ * A producer's calls. They make no CUDA call, and give IO once the channel or its process is gone.
+ * One thread at a time may use a producer; others, and a forked child, connect their own.
+ */
+
+PINPOOL_API pinpool_status pinpool_producer_connect(const char *address,
+                                                    pinpool_producer **producer);
+
+/* The blocks that it has made no token for go back to the channel. Accepts NULL. */
+PINPOOL_API pinpool_status pinpool_producer_close(pinpool_producer *producer);
+
+/*
+ * Takes a block of at least one byte, aligned as pinpool_alloc's are. In a full channel it waits,
+ * first come first served, and then gives TIMEOUT; PINPOOL_WAIT_DEFAULT has no limit. Gives BUDGET
+ * at once for a size that cannot fit.
+ */
+PINPOOL_API pinpool_status pinpool_producer_alloc(pinpool_producer *producer, size_t size,
+                                                  int64_t timeout_ms, void **ptr);
+
+/* Gives the block up, for a token. The producer must not touch it again. */
+PINPOOL_API pinpool_status pinpool_producer_publish(pinpool_producer *producer, void *ptr,
+                                                    pinpool_token *token);
+
+/* Gives a block back with no token. Accepts NULL for ptr. */
+PINPOOL_API pinpool_status pinpool_producer_free(pinpool_producer *producer, void *ptr);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,62 @@
+/*
+ * Fast copies between a GPU and ordinary memory or a file, through a pool's pinned slices.
+ *
+ * A few threads fill or empty the slices while the GPU copies the others. Each call is ordered on
+ * its stream as cudaMemcpyAsync is, and is thread-safe. Under stream capture it gives UNSUPPORTED,
+ * and leaves the capture intact. Size 0 does nothing.
+ *
+ * SPDX-License-Identifier: MIT
+ */
+#ifndef PINPOOL_STAGE_H
+#define PINPOOL_STAGE_H
+
+#include <pinpool.h>
+
+/* A flag of pinpool_upload_file: bypass the page cache, where the file system allows that. */
+#define PINPOOL_READ_DIRECT 1U
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Returns when host may be changed or freed. The bytes are there for later work on stream. */
+PINPOOL_API pinpool_status pinpool_upload(pinpool_pool *pool, void *device, const void *host,
+                                          size_t size, struct CUstream_st *stream);
+
+/* Copies after the earlier work on stream, and returns when the bytes are in host. */
+PINPOOL_API pinpool_status pinpool_download(pinpool_pool *pool, void *host, const void *device,
+                                            size_t size, struct CUstream_st *stream);
+
+/*
+ * Uploads size bytes of file, from offset on, leaving its position and flags as they are. Gives IO
+ * if a read fails or the file ends early. *arrived, unless NULL, is how many bytes at the start of
+ * device are right for later work on stream; after an error, those beyond may have changed too.
+ */
+PINPOOL_API pinpool_status pinpool_upload_file(pinpool_pool *pool, void *device, int file,
+                                               uint64_t offset, size_t size, unsigned flags,
+                                               struct CUstream_st *stream, size_t *arrived);
+
+/* Twins that take stream 0 as the calling thread's own stream. The macros below select them. */
+PINPOOL_API pinpool_status pinpool_upload_per_thread(pinpool_pool *pool, void *device,
+                                                     const void *host, size_t size,
+                                                     struct CUstream_st *stream);
+PINPOOL_API pinpool_status pinpool_download_per_thread(pinpool_pool *pool, void *host,
+                                                       const void *device, size_t size,
+                                                       struct CUstream_st *stream);
+PINPOOL_API pinpool_status pinpool_upload_file_per_thread(pinpool_pool *pool, void *device,
+                                                          int file, uint64_t offset, size_t size,
+                                                          unsigned flags,
+                                                          struct CUstream_st *stream,
+                                                          size_t *arrived);
+
+#ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
+#define pinpool_upload pinpool_upload_per_thread
+#define pinpool_download pinpool_download_per_thread
+#define pinpool_upload_file pinpool_upload_file_per_thread
+#endif
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

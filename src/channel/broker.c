@@ -1,0 +1,237 @@
+#include "channel/broker.h"
+
+#include "base/clock.h"
+#include "pool/background.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { FIXED_WATCHES = 2 };
+
+struct connection {
+    struct list link;
+    struct own_socket socket;
+    int64_t pid;
+    struct list held; /* its leases */
+    bool is_waiting;
+    bool was_counted;
+    struct list in_line;
+    size_t wanted;
+    int64_t deadline;
+};
+
+/* Every function here but the last needs the channel's lock. */
+
+/* A failure takes this thread's last error along. False if the producer is no longer there. */
+static bool answer(struct connection *connection, pinpool_status status, struct wire_reply reply,
+                   int file)
+{
+    reply.version = WIRE_VERSION;
+    reply.status = status;
+    if (status != PINPOOL_OK)
+        (void)snprintf(reply.message, sizeof reply.message, "%s", pinpool_last_error());
+    return pp_wire_send(connection->socket.file, &reply, sizeof reply, file);
+}
+
+static void refuse(struct connection *connection, pinpool_status status)
+{
+    (void)answer(connection, status, (struct wire_reply){0}, -1);
+}
+
+static void leave_line(struct connection *connection)
+{
+    if (connection->is_waiting)
+        list_remove(&connection->in_line);
+    connection->is_waiting = false;
+}
+
+static void disconnect(pinpool_channel *channel, struct connection *connection)
+{
+    leave_line(connection);
+    pp_leases_drop_held(&channel->leases, &connection->held);
+    list_remove(&connection->link);
+    channel->connection_count--;
+    pp_socket_close(&connection->socket);
+    free(connection);
+}
+
+static pinpool_status admit(pinpool_channel *channel, struct connection *accepted)
+{
+    if (!pp_wire_trusts(accepted->socket.file, &accepted->pid))
+        return FAIL(PINPOOL_ERR_INVALID, "the channel is another user's");
+    size_t count = FIXED_WATCHES + channel->connection_count + 1;
+    struct pollfd *watched = malloc(count * sizeof *watched);
+    if (!watched)
+        return FAIL_NO_METADATA();
+    free(channel->watched);
+    channel->watched = watched;
+    return PINPOOL_OK;
+}
+
+/* False if a producer is left waiting for want of memory or descriptors. */
+static bool accept_one(pinpool_channel *channel)
+{
+    struct connection *connection = calloc(1, sizeof *connection);
+    if (!connection || !pp_socket_accept(&connection->socket, channel->listener.file)) {
+        bool nobody_came = connection && errno == EAGAIN;
+        free(connection);
+        return nobody_came;
+    }
+    pinpool_status status = admit(channel, connection);
+    list_init(&connection->held);
+    list_push_back(&channel->connections, &connection->link);
+    channel->connection_count++;
+    int memory = status == PINPOOL_OK ? channel->memory : -1;
+    if (!answer(connection, status, (struct wire_reply){.value = channel->size}, memory) ||
+        memory < 0)
+        disconnect(channel, connection);
+    return true;
+}
+
+/* TIMEOUT while there is no room. */
+static pinpool_status try_to_grant(pinpool_channel *channel, struct connection *connection)
+{
+    struct lease *lease = malloc(sizeof *lease);
+    if (!lease)
+        return FAIL_NO_METADATA();
+    *lease = (struct lease){.size = connection->wanted, .pid = connection->pid};
+    pinpool_status status = pinpool_alloc_ex(channel->blocks, lease->size, 0, 0, &lease->block);
+    if (status != PINPOOL_OK) {
+        free(lease);
+        return status;
+    }
+    uint64_t offset = (uint64_t)((char *)lease->block - channel->base);
+    pp_leases_add(&channel->leases, lease, offset, &connection->held);
+    (void)answer(connection, PINPOOL_OK, (struct wire_reply){.value = offset}, -1);
+    return PINPOOL_OK;
+}
+
+static pinpool_status explain(const pinpool_channel *channel, pinpool_status status, size_t size)
+{
+    if (status == PINPOOL_ERR_TIMEOUT)
+        return FAIL(status,
+                    "timed out waiting for %s in a full channel of %s; claim and free its blocks "
+                    "sooner, or make it larger",
+                    BYTES(size), BYTES(channel->size));
+    if (status == PINPOOL_ERR_BUDGET)
+        return FAIL(status, "%s (%zu bytes) cannot fit in a channel of %s%s", BYTES(size), size,
+                    BYTES(channel->size), size <= channel->size ? " beside its held blocks" : "");
+    return status;
+}
+
+/* Only the first in line tries, so a large block is never starved. True if anyone was served. */
+static bool serve_line(pinpool_channel *channel)
+{
+    bool served = false;
+    for (struct list *node = channel->line.next; node != &channel->line;) {
+        struct connection *connection = CONTAINER_OF(node, struct connection, in_line);
+        bool is_first = node == channel->line.next;
+        node = node->next;
+        pinpool_status status = is_first ? try_to_grant(channel, connection) : PINPOOL_ERR_TIMEOUT;
+        if (status == PINPOOL_ERR_TIMEOUT && pp_clock_now() < connection->deadline) {
+            channel->total_waits += !connection->was_counted;
+            connection->was_counted = true;
+            continue;
+        }
+        if (status != PINPOOL_OK)
+            refuse(connection, explain(channel, status, connection->wanted));
+        leave_line(connection);
+        served = true;
+    }
+    return served;
+}
+
+static void join_line(pinpool_channel *channel, struct connection *connection,
+                      const struct wire_request *request)
+{
+    if (request->value > channel->size) {
+        refuse(connection, explain(channel, PINPOOL_ERR_BUDGET, request->value));
+        return;
+    }
+    connection->wanted = request->value;
+    connection->deadline = pp_clock_deadline(request->timeout_ms);
+    connection->is_waiting = true;
+    connection->was_counted = false;
+    list_push_back(&channel->line, &connection->in_line);
+}
+
+/* A token that cannot be delivered is no token: nobody would know to discard its block. */
+static void give_up_block(pinpool_channel *channel, struct connection *connection,
+                          const struct wire_request *request)
+{
+    struct lease *lease = pp_leases_find(&channel->leases, request->value, &connection->held);
+    if (!lease) {
+        refuse(connection, FAIL(PINPOOL_ERR_UNKNOWN_POINTER,
+                                "that is not the start of a block that this producer holds"));
+        return;
+    }
+    struct wire_reply reply = {0};
+    if (request->verb == VERB_PUBLISH)
+        reply.token = pp_leases_publish(&channel->leases, lease);
+    if (!answer(connection, PINPOOL_OK, reply, -1) || request->verb == VERB_FREE)
+        pp_leases_drop(&channel->leases, lease);
+}
+
+/* Only a hang-up ends a connection: until then its process may still be writing to its blocks. */
+static void hear(pinpool_channel *channel, struct connection *connection, short events)
+{
+    struct wire_request request = {0};
+    if (events & (POLLHUP | POLLERR | POLLNVAL))
+        disconnect(channel, connection);
+    else if (!pp_wire_receive(connection->socket.file, &request, sizeof request, NULL) ||
+             connection->is_waiting || (request.verb == VERB_ALLOC && request.value == 0) ||
+             request.verb < VERB_ALLOC || request.verb > VERB_FREE)
+        refuse(connection, FAIL(PINPOOL_ERR_INVALID, "the channel did not understand the request; "
+                                                     "only one thread may use a producer"));
+    else if (request.verb == VERB_ALLOC)
+        join_line(channel, connection, &request);
+    else
+        give_up_block(channel, connection, &request);
+}
+
+/* Drops the lock while it sleeps. Nothing announces a completed copy, so a line means polling. */
+static void sleep_until_needed(pinpool_channel *channel, struct backoff *backoff, bool listens)
+{
+    struct pollfd *watched = channel->watched;
+    watched[0] = (struct pollfd){channel->wakeup, POLLIN, 0};
+    watched[1] = (struct pollfd){listens ? channel->listener.file : -1, POLLIN, 0};
+    nfds_t count = FIXED_WATCHES;
+    LIST_FOR_EACH (node, &channel->connections)
+        watched[count++] =
+            (struct pollfd){CONTAINER_OF(node, struct connection, link)->socket.file, POLLIN, 0};
+    bool polls = !list_is_empty(&channel->line) || !listens;
+    lock_release(&channel->lock);
+    int64_t pause = polls ? pp_backoff_next(backoff) - pp_clock_now() : 0;
+    struct timespec timeout = pp_clock_timespec(pause > 0 ? pause : 0);
+    (void)ppoll(watched, count, polls ? &timeout : NULL, NULL);
+    lock_acquire(&channel->lock);
+}
+
+void *pp_broker_run(void *argument)
+{
+    pinpool_channel *channel = argument;
+    struct backoff backoff = {0};
+    lock_acquire(&channel->lock);
+    for (bool listens = true; !channel->stopping;) {
+        sleep_until_needed(channel, &backoff, listens);
+        const struct pollfd *watch = &channel->watched[FIXED_WATCHES];
+        for (struct list *node = channel->connections.next; node != &channel->connections;
+             watch++) {
+            struct connection *connection = CONTAINER_OF(node, struct connection, link);
+            node = node->next;
+            if (watch->revents)
+                hear(channel, connection, watch->revents);
+        }
+        listens = !channel->watched[1].revents || accept_one(channel);
+        if (!channel->stopping && pp_background_enter()) {
+            if (serve_line(channel))
+                backoff = (struct backoff){0};
+            pp_background_leave();
+        }
+    }
+    while (!list_is_empty(&channel->connections))
+        disconnect(channel, CONTAINER_OF(channel->connections.next, struct connection, link));
+    lock_release(&channel->lock);
+    return NULL;
+}

@@ -1,0 +1,37 @@
+/* Memory that is pinned elsewhere, and counted under this pool's budget. */
+#include "pool/pool.h"
+
+static bool try_charge(struct supply *supply, size_t bytes)
+{
+    supply_lock_for_growth(supply);
+    bool fits = bytes <= supply_headroom(supply);
+    if (fits) {
+        supply->adopted_bytes += bytes;
+        pp_supply_count_pin(supply, bytes);
+    }
+    lock_release(&supply->growth_lock);
+    return fits;
+}
+
+pinpool_status pp_pool_adopt(pinpool_pool *pool, size_t bytes)
+{
+    struct supply *supply = &pool->supply;
+    if (try_charge(supply, bytes))
+        return PINPOOL_OK;
+    pinpool_status status = pinpool_trim(pool, 0);
+    if (status != PINPOOL_OK || try_charge(supply, bytes))
+        return status;
+    return FAIL(
+        PINPOOL_ERR_BUDGET,
+        "no room for a channel of %s: %s of max_pinned=%s is pinned, and in use or reserved; "
+        "make the channel first, or raise max_pinned",
+        BYTES(bytes), BYTES(supply->pinned_bytes), BYTES(supply->budget));
+}
+
+/* The count falls last: from then on another thread may destroy the pool. */
+void pp_pool_disown(pinpool_pool *pool, size_t bytes)
+{
+    pp_supply_count_unpin(&pool->supply, bytes);
+    pp_waiters_notify(&pool->waiters);
+    pool->supply.adopted_bytes -= bytes;
+}

@@ -1,0 +1,224 @@
+/* The staging calls: their checks, and the choice between CUDA's own copy and a staged one. */
+#include "stage/reader.h"
+
+#include "base/cancel.h"
+
+#include <pinpool/stage.h>
+#include <stdio.h>
+
+/* Below this, waking helpers and ordering a lane cost more than they save. */
+#define MIN_STAGED_UPLOAD (4 * MIB)
+#define MIN_STAGED_DOWNLOAD (4 * MIB)
+
+/* A call's stream, once it is known not to be capturing. */
+struct passage {
+    gpu_stream stream;
+    uint64_t stream_id;
+    struct gpu_device loan;
+};
+
+/* Close with pp_gpu_end_loan after OK. */
+static pinpool_status open_passage(struct passage *passage, const char *call)
+{
+    pinpool_status status = pp_gpu_load();
+    if (status != PINPOOL_OK)
+        return status;
+    status = pp_gpu_lend_context(passage->stream, &passage->loan);
+    if (status == PINPOOL_ERR_NO_DEVICE)
+        return FAIL(PINPOOL_ERR_INVALID, "%s: no GPU is in use, so there is no device memory",
+                    call);
+    if (status != PINPOOL_OK)
+        return status;
+    struct gpu_stream_state state;
+    status = pp_gpu_inspect_stream(passage->stream, &state);
+    passage->stream_id = state.id;
+    if (status == PINPOOL_OK && state.capturing)
+        status =
+            FAIL(PINPOOL_ERR_UNSUPPORTED,
+                 "%s: the stream is capturing, and a graph could not repeat the host's part of "
+                 "the work; capture a copy from a block of pinpool_alloc instead",
+                 call);
+    if (status != PINPOOL_OK)
+        pp_gpu_end_loan(&passage->loan);
+    return status;
+}
+
+static pinpool_status check_range(const void *address, size_t size, const char *call)
+{
+    if (size == 0 || (address && size <= UINTPTR_MAX / 2 && (uintptr_t)address + size > size))
+        return PINPOOL_OK;
+    return FAIL(PINPOOL_ERR_INVALID, "%s: there cannot be %zu bytes at %p", call, size, address);
+}
+
+/* A copy between memories. Exactly one of source and target is the host's. */
+struct copy {
+    const char *call;
+    bool is_upload;
+    void *target;
+    const void *source;
+    size_t size;
+};
+
+/* CUDA has finished with ordinary memory when an upload's call returns, but not with pinned. */
+static pinpool_status copy_in_scope(const struct copy *copy, gpu_stream stream, bool host_is_known)
+{
+    pinpool_status status =
+        copy->is_upload ? pp_gpu_copy_to_device(copy->target, copy->source, copy->size, stream)
+                        : pp_gpu_copy_to_host(copy->target, copy->source, copy->size, stream);
+    if (status != PINPOOL_OK || (copy->is_upload && !host_is_known))
+        return status;
+    status = pp_gpu_await_stream(stream);
+    /* The caller is about to reuse the memory, so this is worth a second try. */
+    return status == PINPOOL_OK ? status : pp_gpu_await_stream(stream);
+}
+
+/* Leaves to staging what is large, and what CUDA refuses because only a part of it is pinned. */
+static pinpool_status copy_directly(const struct copy *copy, gpu_stream stream, bool *needs_staging)
+{
+    gpu_context context;
+    uint64_t context_id;
+    struct gpu_scope scope;
+    enum gpu_memory kind = GPU_MEMORY_ORDINARY;
+    pinpool_status status = pp_gpu_stream_context(stream, &context, &context_id);
+    if (status == PINPOOL_OK)
+        status = pp_gpu_enter(&scope, context);
+    if (status != PINPOOL_OK)
+        return status;
+    status = pp_gpu_classify(copy->is_upload ? copy->source : copy->target, &kind);
+    *needs_staging = status == PINPOOL_OK && kind == GPU_MEMORY_ORDINARY &&
+                     copy->size >= (copy->is_upload ? MIN_STAGED_UPLOAD : MIN_STAGED_DOWNLOAD);
+    if (status == PINPOOL_OK && !*needs_staging) {
+        status = copy_in_scope(copy, stream, kind != GPU_MEMORY_ORDINARY);
+        *needs_staging = status == PINPOOL_ERR_INVALID && kind != GPU_MEMORY_DEVICE;
+    }
+    pp_gpu_leave(&scope);
+    return status;
+}
+
+static pinpool_status fill_from_memory(struct transfer *transfer, char *slice, struct part *part,
+                                       size_t *start)
+{
+    const struct copy *copy = transfer->source;
+    *start = 0;
+    pp_host_copy(&transfer->station->to_slices, slice, (const char *)copy->source + part->offset,
+                 part->size);
+    return PINPOOL_OK;
+}
+
+static NOINLINE pinpool_status copy_in_stages(pinpool_pool *pool, struct copy *copy,
+                                              const struct passage *passage)
+{
+    struct transfer transfer = {
+        .pool = pool,
+        .fill = copy->is_upload ? fill_from_memory : NULL,
+        .source = copy,
+        .host = copy->target,
+        .device = (uintptr_t)(copy->is_upload ? copy->target : copy->source),
+        .size = copy->size,
+    };
+    return pp_transfer_run(&transfer, passage->stream, passage->stream_id);
+}
+
+static pinpool_status run_copy(pinpool_pool *pool, struct copy copy, gpu_stream stream)
+{
+    pinpool_status status = pool_check(pool, copy.call);
+    if (status == PINPOOL_OK)
+        status = check_range(copy.source, copy.size, copy.call);
+    if (status == PINPOOL_OK)
+        status = check_range(copy.target, copy.size, copy.call);
+    if (status != PINPOOL_OK || copy.size == 0)
+        return status;
+    DEFER_CANCELLATION();
+    struct passage passage = {.stream = stream};
+    status = open_passage(&passage, copy.call);
+    if (status != PINPOOL_OK)
+        return status;
+    bool needs_staging = false;
+    status = copy_directly(&copy, stream, &needs_staging);
+    if (needs_staging)
+        status = copy_in_stages(pool, &copy, &passage);
+    pp_gpu_end_loan(&passage.loan);
+    return status;
+}
+
+pinpool_status pinpool_upload(pinpool_pool *pool, void *device, const void *host, size_t size,
+                              struct CUstream_st *stream)
+{
+    return run_copy(pool, (struct copy){__func__, true, device, host, size}, stream);
+}
+
+pinpool_status pinpool_download(pinpool_pool *pool, void *host, const void *device, size_t size,
+                                struct CUstream_st *stream)
+{
+    return run_copy(pool, (struct copy){__func__, false, host, device, size}, stream);
+}
+
+static pinpool_status read_in_stages(struct transfer *transfer, gpu_stream stream)
+{
+    struct passage passage = {.stream = stream};
+    pinpool_status status = open_passage(&passage, "pinpool_upload_file");
+    if (status != PINPOOL_OK)
+        return status;
+    status = pp_transfer_run(transfer, stream, passage.stream_id);
+    pp_gpu_end_loan(&passage.loan);
+    if (status == PINPOOL_OK)
+        return status;
+    (void)snprintf(transfer->message, sizeof transfer->message, "%s", pinpool_last_error());
+    return FAIL(status, "pinpool_upload_file: %s; %zu of %zu bytes arrived", transfer->message,
+                (size_t)transfer->arrived, transfer->size);
+}
+
+pinpool_status pinpool_upload_file(pinpool_pool *pool, void *device, int file, uint64_t offset,
+                                   size_t size, unsigned flags, struct CUstream_st *stream,
+                                   size_t *arrived)
+{
+    if (arrived)
+        *arrived = 0;
+    pinpool_status status = pool_check(pool, __func__);
+    if (status == PINPOOL_OK)
+        status = check_range(device, size, __func__);
+    if (status != PINPOOL_OK)
+        return status;
+    if (flags & ~PINPOOL_READ_DIRECT)
+        return FAIL(PINPOOL_ERR_INVALID, "%s: flags is %#x; it accepts 0 or PINPOOL_READ_DIRECT",
+                    __func__, flags);
+    if (offset > INT64_MAX - size || offset + size > INT64_MAX - PAGE_BYTES)
+        return FAIL(PINPOOL_ERR_INVALID, "%s: the range ends beyond any file", __func__);
+    DEFER_CANCELLATION();
+    struct reader reader;
+    status = pp_reader_open(&reader, file, offset, flags & PINPOOL_READ_DIRECT);
+    if (status != PINPOOL_OK)
+        return status;
+    struct transfer transfer = {.pool = pool,
+                                .fill = pp_reader_fill,
+                                .source = &reader,
+                                .device = (uintptr_t)device,
+                                .size = size,
+                                .skew = offset % PAGE_BYTES};
+    if (size > 0)
+        status = read_in_stages(&transfer, stream);
+    pp_reader_close(&reader);
+    if (arrived)
+        *arrived = transfer.arrived;
+    return status;
+}
+
+pinpool_status pinpool_upload_per_thread(pinpool_pool *pool, void *device, const void *host,
+                                         size_t size, struct CUstream_st *stream)
+{
+    return pinpool_upload(pool, device, host, size, pp_gpu_per_thread_stream(stream));
+}
+
+pinpool_status pinpool_download_per_thread(pinpool_pool *pool, void *host, const void *device,
+                                           size_t size, struct CUstream_st *stream)
+{
+    return pinpool_download(pool, host, device, size, pp_gpu_per_thread_stream(stream));
+}
+
+pinpool_status pinpool_upload_file_per_thread(pinpool_pool *pool, void *device, int file,
+                                              uint64_t offset, size_t size, unsigned flags,
+                                              struct CUstream_st *stream, size_t *arrived)
+{
+    return pinpool_upload_file(pool, device, file, offset, size, flags,
+                               pp_gpu_per_thread_stream(stream), arrived);
+}

@@ -1,0 +1,273 @@
+/* Uploads and downloads. */
+#include "stage/support.h"
+#include "support/child.h"
+
+#include <dirent.h>
+#include <stdio.h>
+
+static const size_t sizes[] = {1, 4097, 4 * MIB - 1, 4 * MIB, 9 * MIB + 13, 70 * MIB + 5};
+
+static void expect_round_trip(pinpool_pool *pool, size_t size, size_t skew, cudaStream_t stream)
+{
+    char *device = new_device_memory(size + 64);
+    char *source = new_bytes(size + 64, size + skew);
+    char *target = new_bytes(size + 64, 0);
+    char guards[] = {target[skew], target[skew + size + 1]};
+    CUDA(cudaMemsetAsync(device, 9, size + 64, stream));
+    OK(pinpool_upload(pool, device + 1 + skew / 2, source + skew, size, stream));
+    ck_assert(device_has(device + 1 + skew / 2, source + skew, size, stream));
+    ck_assert(device_bytes_are(device, 1 + skew / 2, 9) &&
+              device_bytes_are(device + 1 + skew / 2 + size, 8, 9));
+    OK(pinpool_download(pool, target + skew + 1, device + 1 + skew / 2, size, stream));
+    ck_assert(memcmp(target + skew + 1, source + skew, size) == 0);
+    ck_assert(target[skew] == guards[0] && target[skew + size + 1] == guards[1]);
+}
+
+TEST_EACH(any_size_and_alignment_makes_the_round_trip, sizes)
+{
+    pinpool_pool *pool = new_pool("copy_threads=4");
+    expect_round_trip(pool, sizes[_i], 0, new_stream());
+    expect_round_trip(pool, sizes[_i], 37, NULL);
+    pinpool_stats stats = stats_of(pool);
+    ck_assert_int_eq(stats.pin_calls > 0, sizes[_i] >= 4 * MIB);
+    ck_assert(stats.peak_pinned_bytes <= 32 * MIB && stats.live_bytes == 0);
+}
+
+static const char *const tight[] = {
+    "max_pinned=4M",          "max_pinned=4M,reserve=4M,copy_threads=32",
+    "max_pinned=100K",        "max_pinned=5M,slice=1M",
+    "copy_threads=1",         "source=vmm,max_pinned=3M",
+    "source=register",        "source=pageable",
+    "debug=on,max_pinned=8M",
+};
+
+TEST_EACH(any_budget_of_two_slices_and_any_source_will_do, tight)
+{
+    pinpool_pool *pool = new_pool(tight[_i]);
+    cudaStream_t stream = new_stream();
+    for (size_t skew = 0; skew < 2; skew++)
+        expect_round_trip(pool, 11 * MIB + 1, skew, stream);
+}
+
+TEST(a_full_pool_gives_its_own_status)
+{
+    pinpool_pool *pool = new_pool("max_pinned=4M");
+    new_block(pool, 4 * MIB);
+    EXPECT(PINPOOL_ERR_BUDGET,
+           pinpool_upload(pool, new_device_memory(8 * MIB), new_bytes(8 * MIB, 1), 8 * MIB, NULL));
+    EXPECT_MESSAGE("max_pinned");
+}
+
+static void *resume_later(void *unused)
+{
+    sleep_ms(100);
+    resume_stream();
+    return unused;
+}
+
+static const struct {
+    size_t size;
+    bool pinned;
+} sources[] = {{KIB, false}, {KIB, true}, {8 * MIB, false}, {8 * MIB, true}, {60 * MIB, false}};
+
+/* The fill comes first on the stream, and must not land on the bytes; nor may the scribble. */
+TEST_EACH(an_upload_follows_earlier_work_and_frees_its_source, sources)
+{
+    size_t size = sources[_i].size;
+    pinpool_pool *pool = new_pool("copy_threads=4");
+    void *device = new_device_memory(size);
+    void *source = sources[_i].pinned ? new_block(new_pool(NULL), size) : new_bytes(size, 1);
+    cudaStream_t stream = new_stopped_stream();
+    CUDA(cudaMemsetAsync(device, 1, size, stream));
+    pthread_t resumer = start_thread(resume_later, NULL);
+    OK(pinpool_upload(pool, device, memset(source, 2, size), size, stream));
+    memset(source, 3, size);
+    ck_assert(device_has(device, memset(new_bytes(size, 1), 2, size), size, stream));
+    join_thread(resumer);
+    ck_assert(!sources[_i].pinned || stats_of(pool).pin_calls == 0);
+}
+
+TEST_EACH(a_download_follows_earlier_work_and_is_complete, sources)
+{
+    size_t size = sources[_i].size;
+    void *device = new_device_memory(size);
+    void *target = sources[_i].pinned ? new_block(new_pool(NULL), size) : new_bytes(size, 1);
+    pinpool_pool *pool = new_pool("copy_threads=4");
+    cudaStream_t stream = new_stopped_stream();
+    CUDA(cudaMemsetAsync(device, 5, size, stream));
+    pthread_t resumer = start_thread(resume_later, NULL);
+    OK(pinpool_download(pool, target, device, size, stream));
+    ck_assert(all_bytes_are(target, size, 5));
+    join_thread(resumer);
+}
+
+TEST(an_upload_on_a_stopped_stream_delays_no_other)
+{
+    pinpool_pool *pool = new_pool("reserve=64M,copy_threads=4");
+    char *device = new_device_memory(16 * MIB);
+    char *source = new_bytes(16 * MIB, 1);
+    cudaStream_t other = new_stream();
+    OK(pinpool_upload(pool, device, source, 8 * MIB, other));
+    cudaStream_t stopped = new_stopped_stream();
+    OK(pinpool_upload(pool, device, source, 8 * MIB, stopped));
+    OK(pinpool_upload(pool, device + 8 * MIB, source + 8 * MIB, 8 * MIB, other));
+    CUDA(cudaStreamSynchronize(other));
+    ck_assert_uint_eq(stats_of(pool).pending_bytes, 8 * MIB);
+    resume_stream();
+    ck_assert(device_has(device, source, 16 * MIB, stopped));
+}
+
+TEST(uploads_on_a_stream_that_is_behind_keep_a_fixed_footprint)
+{
+    pinpool_pool *pool = new_pool("source=vmm,copy_threads=4");
+    void *device = new_device_memory(8 * MIB);
+    char *source = new_bytes(8 * MIB, 1);
+    cudaStream_t stream = new_stopped_stream();
+    pthread_t resumer = start_thread(resume_later, NULL);
+    for (int i = 0; i < 20; i++)
+        OK(pinpool_upload(pool, device, source, 8 * MIB, stream));
+    join_thread(resumer);
+    ck_assert_uint_le(stats_of(pool).peak_pinned_bytes, 10 * MIB);
+}
+
+TEST(memory_that_is_only_partly_pinned_is_staged)
+{
+    pinpool_pool *pool = new_pool(NULL);
+    void *device = new_device_memory(2 * MIB);
+    char *source = new_bytes(3 * MIB, 1);
+    source += padding_to(source, 64 * KIB);
+    CUDA(cudaHostRegister(source, MIB, cudaHostRegisterDefault));
+    OK(pinpool_upload(pool, device, source, 2 * MIB, NULL));
+    CUDA(cudaHostUnregister(source));
+    ck_assert(device_has(device, source, 2 * MIB, NULL));
+}
+
+TEST_EACH(a_capturing_stream_is_refused_and_other_captures_are_spared, sizes)
+{
+    size_t size = sizes[_i];
+    pinpool_pool *pool = new_pool(NULL);
+    void *device = new_device_memory(size);
+    char *host = new_bytes(size, 1);
+    cudaStream_t other = new_stream();
+    cudaStream_t stream = new_stream();
+    CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    EXPECT(PINPOOL_ERR_UNSUPPORTED, pinpool_upload(pool, device, host, size, stream));
+    EXPECT_MESSAGE("capturing");
+    EXPECT(PINPOOL_ERR_UNSUPPORTED, pinpool_download(pool, host, device, size, stream));
+    OK(pinpool_upload(pool, device, host, size, other));
+    OK(pinpool_download(pool, host, device, size, other));
+    CUDA(cudaGraphDestroy(end_capture(stream)));
+}
+
+struct loader {
+    pinpool_pool *pool;
+    char *device;
+    char *source;
+    char *target;
+};
+
+/* With no context of its own at first, and then on its own stream. */
+static void *load(void *argument)
+{
+    const struct loader *loader = argument;
+    for (size_t round = 0; round < 6; round++) {
+        size_t size = 4 * MIB + round * 300001;
+        OK((round ? pinpool_upload_per_thread : pinpool_upload)(
+            loader->pool, loader->device, loader->source + round, size, NULL));
+        OK((round ? pinpool_download_per_thread : pinpool_download)(loader->pool, loader->target,
+                                                                    loader->device, size, NULL));
+        REQUIRE(memcmp(loader->target, loader->source + round, size) == 0);
+    }
+    return NULL;
+}
+
+static int threads_now(void)
+{
+    int count = 0;
+    DIR *tasks = opendir("/proc/self/task");
+    REQUIRE(tasks != NULL);
+    for (struct dirent *task; (task = readdir(tasks));) {
+        char path[300];
+        char name[32] = "";
+        (void)snprintf(path, sizeof path, "/proc/self/task/%s/comm", task->d_name);
+        FILE *file = fopen(path, "r");
+        count += file && fgets(name, sizeof name, file) && strcmp(name, "pinpool-copy\n") == 0;
+        if (file)
+            (void)fclose(file);
+    }
+    closedir(tasks);
+    return count;
+}
+
+TEST(threads_share_one_crew_which_ends_with_its_pool)
+{
+    pinpool_pool *pool;
+    OK(pinpool_default("copy_threads=3,max_pinned=16M", &pool));
+    struct loader loaders[4];
+    pthread_t threads[ARRAY_LENGTH(loaders)];
+    for (size_t i = 0; i < ARRAY_LENGTH(loaders); i++)
+        loaders[i] = (struct loader){pool, new_device_memory(6 * MIB), new_bytes(6 * MIB, i),
+                                     new_bytes(6 * MIB, 0)};
+    ck_assert_int_eq(threads_now(), 0);
+    for (size_t i = 0; i < ARRAY_LENGTH(loaders); i++)
+        threads[i] = start_thread(load, &loaders[i]);
+    for (size_t i = 0; i < ARRAY_LENGTH(loaders); i++)
+        join_thread(threads[i]);
+    ck_assert_int_eq(threads_now(), 2);
+    ck_assert(!sim || sim->streams() <= 2 * ARRAY_LENGTH(loaders));
+    OK(pinpool_shutdown());
+    for (int waited = 0; threads_now() > 0; waited++, sleep_ms(1))
+        REQUIRE(waited < 5000);
+}
+
+SIM_TEST(each_device_has_its_own_lanes)
+{
+    pinpool_pool *pool = new_pool("copy_threads=2");
+    CUDA(cudaSetDevice(1));
+    cudaStream_t second = new_stream();
+    expect_round_trip(pool, 5 * MIB, 0, second);
+    ck_assert(!sim->has_context(0));
+    CUDA(cudaSetDevice(0));
+    expect_round_trip(pool, 5 * MIB, 1, new_stream());
+    expect_round_trip(pool, 5 * MIB, 2, second);
+    ck_assert_uint_eq(sim->streams(), 4);
+}
+
+SIM_TEST(lanes_do_not_outlive_their_context)
+{
+    pinpool_pool *pool = new_pool("source=vmm");
+    char *source = new_bytes(5 * MIB, 1);
+    for (int i = 0; i < 2; i++) {
+        void *device;
+        CUDA(cudaMalloc(&device, 5 * MIB));
+        OK(pinpool_upload(pool, device, source, 5 * MIB, NULL));
+        ck_assert(device_has(device, source, 5 * MIB, NULL));
+        CUDA(cudaDeviceReset());
+    }
+}
+
+static void upload_in_child(void *pool)
+{
+    EXPECT(PINPOOL_ERR_FORKED, pinpool_upload(pool, pool, pool, 1, NULL));
+}
+
+TEST(bad_arguments_are_refused)
+{
+    pinpool_pool *pool = new_pool(NULL);
+    char *device = new_device_memory(8 * MIB);
+    char *host = new_bytes(8 * MIB, 1);
+    OK(pinpool_upload(pool, NULL, NULL, 0, NULL));
+    EXPECT(PINPOOL_ERR_INVALID, pinpool_upload(NULL, device, host, 1, NULL));
+    EXPECT(PINPOOL_ERR_INVALID, pinpool_upload(pool, NULL, host, 1, NULL));
+    EXPECT(PINPOOL_ERR_INVALID, pinpool_download(pool, NULL, device, 1, NULL));
+    EXPECT(PINPOOL_ERR_INVALID, pinpool_upload(pool, device, host, SIZE_MAX, NULL));
+    for (size_t size = 8; size <= 8 * MIB; size *= MIB) {
+        EXPECT(PINPOOL_ERR_INVALID, pinpool_upload(pool, host, device, size, NULL));
+        EXPECT_MESSAGE("device memory");
+        EXPECT(PINPOOL_ERR_INVALID, pinpool_upload(pool, host, host, size, NULL));
+        EXPECT(PINPOOL_ERR_INVALID, pinpool_download(pool, device, host, size, NULL));
+    }
+    CUDA(cudaGetLastError());
+    expect_round_trip(pool, 5 * MIB, 0, NULL);
+    run_in_child(upload_in_child, pool);
+}

@@ -1,0 +1,34 @@
+#include "stage/host_copy.h"
+#include "stage/support.h"
+
+static const enum copy_method methods[] = {COPY_PLAINLY, COPY_BY_STREAMING};
+
+TEST_EACH(a_method_copies_its_bytes_and_no_others, methods)
+{
+    const char *from = new_bytes(400, 1);
+    _Alignas(64) char to[400];
+    for (size_t skew = 0; skew < 70; skew++) {
+        for (size_t size = 0; size < 300; size++) {
+            pp_host_copy_by(methods[_i], (char *)memset(to, 7, sizeof to) + 1 + skew,
+                            from + skew % 5, size);
+            REQUIRE(memcmp(to + 1 + skew, from + skew % 5, size) == 0);
+            REQUIRE(to[skew] == 7 && to[1 + skew + size] == 7);
+        }
+    }
+}
+
+TEST(both_methods_are_tried_and_the_faster_is_kept)
+{
+    struct copier copier = {0};
+    char *to = new_bytes(MIB, 0);
+    const char *from = new_bytes(MIB, 1);
+    for (int i = 0; i < COPY_TRIALS + 10; i++)
+        pp_host_copy(&copier, to, from, MIB);
+    ck_assert(memcmp(to, from, MIB) == 0);
+    for (size_t i = 0; i < ARRAY_LENGTH(methods); i++) {
+        ck_assert_uint_eq(copier.bytes[methods[i]], COPY_TRIALS / 2 * MIB);
+        copier.nanoseconds[methods[i]] = 1;
+        copier.nanoseconds[methods[1 - i]] = 2;
+        ck_assert_int_eq(pp_copier_choice(&copier), methods[i]);
+    }
+}
