@@ -64,10 +64,12 @@ typedef void (*mover)(size_t at, size_t size);
 /* The same memory each time, which is the best case for CUDA's own copy. */
 static double seconds_of(mover move, size_t size, size_t rounds)
 {
+    bool is_complete = move == staged_download || (move == staged_upload && host == pinned);
     double started = seconds_now();
     for (size_t i = 0; i < rounds; i++) {
         move(0, size);
-        CUDA(cudaStreamSynchronize(stream_number(0)));
+        if (!is_complete) /* those two have waited for the stream themselves */
+            CUDA(cudaStreamSynchronize(stream_number(0)));
     }
     return (seconds_now() - started) / (double)rounds;
 }
@@ -172,8 +174,8 @@ static double print_ratios(const char *name, size_t size)
 
 void bench_staging_sizes(void)
 {
-    static const size_t sizes[] = {1,       4 * KIB, 64 * KIB, 512 * KIB, MIB,
-                                   2 * MIB, 4 * MIB, 8 * MIB,  16 * MIB,  64 * MIB};
+    static const size_t sizes[] = {1,       4 * KIB, 64 * KIB, 512 * KIB, MIB,     2 * MIB,
+                                   4 * MIB, 8 * MIB, 12 * MIB, 16 * MIB,  64 * MIB};
     printf("\npinpool's time over cudaMemcpyAsync's\n");
     set_up();
     char *ordinary = host;

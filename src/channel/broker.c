@@ -142,6 +142,18 @@ static bool serve_line(pinpool_channel *channel)
     return served;
 }
 
+/* An exit handler may be waiting for these very producers. */
+static void dismiss_line(pinpool_channel *channel)
+{
+    while (!list_is_empty(&channel->line)) {
+        struct connection *connection =
+            CONTAINER_OF(channel->line.next, struct connection, in_line);
+        refuse(connection, FAIL(PINPOOL_ERR_IO, "the channel is gone: its process is exiting, or "
+                                                "destroying it"));
+        leave_line(connection);
+    }
+}
+
 static void join_line(pinpool_channel *channel, struct connection *connection,
                       const struct wire_request *request)
 {
@@ -228,6 +240,8 @@ void *pp_broker_run(void *argument)
             if (serve_line(channel))
                 backoff = (struct backoff){0};
             pp_background_leave();
+        } else {
+            dismiss_line(channel);
         }
     }
     while (!list_is_empty(&channel->connections))

@@ -72,7 +72,8 @@ static pinpool_status start_broker(pinpool_channel *channel)
     channel->watched = calloc(2, sizeof *channel->watched);
     if (!channel->watched)
         return FAIL_NO_METADATA();
-    pp_background_prepare();
+    if (channel->blocks->supply.source.kind != SOURCE_PAGEABLE) /* or CUDA may not have begun */
+        pp_background_prepare();
     if (!pp_thread_start(&channel->broker, "pinpool-channel", pp_broker_run, channel))
         return FAIL(PINPOOL_ERR_NO_MEMORY,
                     "pinpool_channel_create: cannot start a thread; the "

@@ -11,6 +11,16 @@ pinpool_status pp_gpu_enter(struct gpu_scope *scope, gpu_context context)
     return status;
 }
 
+pinpool_status pp_gpu_enter_for(struct gpu_scope *scope, gpu_stream stream)
+{
+    CUcontext current = NULL;
+    CUcontext streams = NULL;
+    pinpool_status status = CHECKED(CtxGetCurrent, &current);
+    if (status == PINPOOL_OK && !current)
+        status = CHECKED(StreamGetCtx, stream, &streams);
+    return status == PINPOOL_OK ? pp_gpu_enter(scope, streams) : status;
+}
+
 void pp_gpu_leave(const struct gpu_scope *scope)
 {
     pp_driver_leave(&(struct driver_scope){(CUstreamCaptureMode)scope->outer_mode, scope->context});

@@ -12,6 +12,8 @@ struct gpu_scope {
 
 /* context may be NULL, for the thread's own. */
 pinpool_status pp_gpu_enter(struct gpu_scope *scope, gpu_context context);
+/* For a copy on a stream, which any context may enqueue: the stream's, if the thread has none. */
+pinpool_status pp_gpu_enter_for(struct gpu_scope *scope, gpu_stream stream);
 void pp_gpu_leave(const struct gpu_scope *scope);
 
 /* It is not ordered with the legacy stream. */

@@ -6,13 +6,19 @@ gpu_stream pp_gpu_per_thread_stream(gpu_stream stream)
     return stream ? stream : CU_STREAM_PER_THREAD;
 }
 
+pinpool_status pp_gpu_is_capturing(gpu_stream stream, bool *capturing)
+{
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    pinpool_status status = CHECKED(StreamIsCapturing, stream, &capture);
+    *capturing = capture != CU_STREAM_CAPTURE_STATUS_NONE;
+    return status;
+}
+
 /* The capture check comes first: asking a capturing stream for its id ruins the capture. */
 pinpool_status pp_gpu_inspect_stream(gpu_stream stream, struct gpu_stream_state *state)
 {
-    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
     unsigned long long id = 0;
-    pinpool_status status = CHECKED(StreamIsCapturing, stream, &capture);
-    state->capturing = capture != CU_STREAM_CAPTURE_STATUS_NONE;
+    pinpool_status status = pp_gpu_is_capturing(stream, &state->capturing);
     if (status == PINPOOL_OK && !state->capturing)
         status = CHECKED(StreamGetId, stream, &id);
     state->id = id;

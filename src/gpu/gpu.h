@@ -84,6 +84,7 @@ struct gpu_stream_state {
 
 /* Stream 0 as the calling thread's own; other streams unchanged. */
 gpu_stream pp_gpu_per_thread_stream(gpu_stream stream);
+pinpool_status pp_gpu_is_capturing(gpu_stream stream, bool *capturing);
 pinpool_status pp_gpu_inspect_stream(gpu_stream stream, struct gpu_stream_state *state);
 /* The stream must not be capturing. *id is unique for the program's life. */
 pinpool_status pp_gpu_stream_context(gpu_stream stream, gpu_context *context, uint64_t *id);

@@ -10,7 +10,7 @@
 
 #define SIZE_FORMS "as bytes, a number with K, M, G or T (4G, 1.5 GiB), or a share of memory (50%)"
 
-enum { MAX_DEFAULT_ARENAS = 16, MAX_DEFAULT_COPY_THREADS = 12, MAX_QUOTED = 60 };
+enum { MAX_DEFAULT_ARENAS = 16, MAX_DEFAULT_COPY_THREADS = 8, MAX_QUOTED = 60 };
 
 struct reading {
     struct settings *settings;
@@ -102,6 +102,11 @@ static bool read_slice(const struct reading *reading, struct text value)
     return pp_parse_size(value, reading->host->memory, size) && *size >= PAGE_BYTES;
 }
 
+static bool read_min_staged(const struct reading *reading, struct text value)
+{
+    return pp_parse_size(value, reading->host->memory, &reading->settings->min_staged);
+}
+
 #define KEY(name, accepts)                                                                         \
     {                                                                                              \
 #name, accepts, read_##name, offsetof(struct settings, name),                              \
@@ -125,6 +130,7 @@ static const struct key {
     KEY(shrink_before_growth, "on or off"),
     KEY(copy_threads, "a number from 1 to 32"),
     KEY(slice, "a size of at least 4K, " SIZE_FORMS),
+    KEY(min_staged, "a size, " SIZE_FORMS),
     KEY(debug, "on or off"),
     KEY(quarantine, "a size, " SIZE_FORMS),
 };
@@ -175,6 +181,7 @@ struct settings pp_settings_default(const struct host_facts *host)
         .shrink_before_growth = true,
         .copy_threads = (unsigned)min_size(host->cpus, MAX_DEFAULT_COPY_THREADS),
         .slice = 2 * MIB,
+        .min_staged = 12 * MIB,
         .quarantine = 256 * MIB,
     };
 }

@@ -22,6 +22,7 @@ struct settings {
     size_t quarantine;
     unsigned copy_threads;
     size_t slice;
+    size_t min_staged;
     struct backing backing; /* a channel's; no option sets it */
 };
 

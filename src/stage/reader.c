@@ -6,11 +6,17 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* Changing the flags instead would change them under the program's other threads. */
+/*
+ * Changing the flags instead would change them under the program's other threads. A file with a
+ * record lock is left alone, because closing any descriptor of it drops the process's locks.
+ */
 static int open_again(int file, int flags)
 {
     struct stat facts;
     if (fstat(file, &facts) != 0 || !(S_ISREG(facts.st_mode) || S_ISBLK(facts.st_mode)))
+        return -1;
+    struct flock lock = {.l_type = F_WRLCK};
+    if (fcntl(file, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK)
         return -1;
     char path[48];
     (void)snprintf(path, sizeof path, "/proc/self/fd/%d", file);

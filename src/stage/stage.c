@@ -6,14 +6,12 @@
 #include <pinpool/stage.h>
 #include <stdio.h>
 
-/* Below this, waking helpers and ordering a lane cost more than they save. */
-#define MIN_STAGED_UPLOAD (4 * MIB)
+/* CUDA's own download is slower than its upload, so staging pays from a smaller size on. */
 #define MIN_STAGED_DOWNLOAD (4 * MIB)
 
 /* A call's stream, once it is known not to be capturing. */
 struct passage {
     gpu_stream stream;
-    uint64_t stream_id;
     struct gpu_device loan;
 };
 
@@ -29,10 +27,9 @@ static pinpool_status open_passage(struct passage *passage, const char *call)
                     call);
     if (status != PINPOOL_OK)
         return status;
-    struct gpu_stream_state state;
-    status = pp_gpu_inspect_stream(passage->stream, &state);
-    passage->stream_id = state.id;
-    if (status == PINPOOL_OK && state.capturing)
+    bool capturing;
+    status = pp_gpu_is_capturing(passage->stream, &capturing);
+    if (status == PINPOOL_OK && capturing)
         status =
             FAIL(PINPOOL_ERR_UNSUPPORTED,
                  "%s: the stream is capturing, and a graph could not repeat the host's part of "
@@ -72,25 +69,40 @@ static pinpool_status copy_in_scope(const struct copy *copy, gpu_stream stream, 
     return status == PINPOOL_OK ? status : pp_gpu_await_stream(stream);
 }
 
-/* Leaves to staging what is large, and what CUDA refuses because only a part of it is pinned. */
-static pinpool_status copy_directly(const struct copy *copy, gpu_stream stream, bool *needs_staging)
+/* Staging reads an upload's source at once, and earlier work may yet write to a pinned part of it.
+ */
+static pinpool_status prepare_staging(const struct copy *copy, gpu_stream stream,
+                                      enum gpu_memory head)
 {
-    gpu_context context;
-    uint64_t context_id;
+    enum gpu_memory tail = head;
+    pinpool_status status = PINPOOL_OK;
+    if (copy->is_upload && head == GPU_MEMORY_ORDINARY)
+        status = pp_gpu_classify((const char *)copy->source + copy->size - 1, &tail);
+    return status == PINPOOL_OK && copy->is_upload && tail != GPU_MEMORY_ORDINARY
+               ? pp_gpu_await_stream(stream)
+               : status;
+}
+
+/* Leaves to staging what is large, and what CUDA refuses because it is not within one pin. */
+static pinpool_status copy_directly(const struct copy *copy, gpu_stream stream, size_t min_staged,
+                                    bool *needs_staging)
+{
     struct gpu_scope scope;
     enum gpu_memory kind = GPU_MEMORY_ORDINARY;
-    pinpool_status status = pp_gpu_stream_context(stream, &context, &context_id);
-    if (status == PINPOOL_OK)
-        status = pp_gpu_enter(&scope, context);
+    pinpool_status status = pp_gpu_enter_for(&scope, stream);
     if (status != PINPOOL_OK)
         return status;
     status = pp_gpu_classify(copy->is_upload ? copy->source : copy->target, &kind);
-    *needs_staging = status == PINPOOL_OK && kind == GPU_MEMORY_ORDINARY &&
-                     copy->size >= (copy->is_upload ? MIN_STAGED_UPLOAD : MIN_STAGED_DOWNLOAD);
+    if (!copy->is_upload)
+        min_staged = min_size(min_staged, MIN_STAGED_DOWNLOAD);
+    *needs_staging =
+        status == PINPOOL_OK && kind == GPU_MEMORY_ORDINARY && copy->size >= min_staged;
     if (status == PINPOOL_OK && !*needs_staging) {
         status = copy_in_scope(copy, stream, kind != GPU_MEMORY_ORDINARY);
-        *needs_staging = status == PINPOOL_ERR_INVALID && kind != GPU_MEMORY_DEVICE;
+        *needs_staging = status == PINPOOL_ERR_INVALID && kind == GPU_MEMORY_PINNED;
     }
+    if (*needs_staging)
+        status = prepare_staging(copy, stream, kind);
     pp_gpu_leave(&scope);
     return status;
 }
@@ -116,7 +128,7 @@ static NOINLINE pinpool_status copy_in_stages(pinpool_pool *pool, struct copy *c
         .device = (uintptr_t)(copy->is_upload ? copy->target : copy->source),
         .size = copy->size,
     };
-    return pp_transfer_run(&transfer, passage->stream, passage->stream_id);
+    return pp_transfer_run(&transfer, passage->stream);
 }
 
 static pinpool_status run_copy(pinpool_pool *pool, struct copy copy, gpu_stream stream)
@@ -134,8 +146,8 @@ static pinpool_status run_copy(pinpool_pool *pool, struct copy copy, gpu_stream 
     if (status != PINPOOL_OK)
         return status;
     bool needs_staging = false;
-    status = copy_directly(&copy, stream, &needs_staging);
-    if (needs_staging)
+    status = copy_directly(&copy, stream, pool->settings.min_staged, &needs_staging);
+    if (status == PINPOOL_OK && needs_staging)
         status = copy_in_stages(pool, &copy, &passage);
     pp_gpu_end_loan(&passage.loan);
     return status;
@@ -159,7 +171,7 @@ static pinpool_status read_in_stages(struct transfer *transfer, gpu_stream strea
     pinpool_status status = open_passage(&passage, "pinpool_upload_file");
     if (status != PINPOOL_OK)
         return status;
-    status = pp_transfer_run(transfer, stream, passage.stream_id);
+    status = pp_transfer_run(transfer, stream);
     pp_gpu_end_loan(&passage.loan);
     if (status == PINPOOL_OK)
         return status;

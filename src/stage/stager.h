@@ -3,7 +3,7 @@
  * with its events, and serves one transfer at a time.
  *
  * A lane stays with the stream that it last served until that transfer has completed. So a stream
- * that is behind never has more than one transfer's slices pending, and delays no other stream.
+ * that is behind never has more than one transfer's slices pending, and keeps no lane from others.
  */
 #ifndef PINPOOL_STAGE_STAGER_H
 #define PINPOOL_STAGE_STAGER_H

@@ -135,13 +135,24 @@ static void work(void *context, unsigned seat)
         pp_gpu_leave(&scope);
 }
 
-/* Smaller slices for a smaller transfer, so that every seat has two; and two fit any budget. */
-static size_t slice_size_for(const struct transfer *transfer)
+/* Half of what the budget has left, so that a transfer whose stream is stuck never takes it all. */
+static size_t share_of_budget(pinpool_pool *pool)
+{
+    uint64_t counts[COUNTERS];
+    pp_caches_sum(&pool->caches, counts);
+    size_t used = counts[COUNT_LIVE_BYTES] + counts[COUNT_PENDING_BYTES] + counts[COUNT_HELD_BYTES];
+    size_t budget = supply_own_budget(&pool->supply);
+    return (budget - min_size(used, budget)) / 2;
+}
+
+/* Smaller slices for a smaller transfer, so that every seat has two, and for a smaller share. */
+static size_t slice_size_for(const struct transfer *transfer, size_t share)
 {
     const pinpool_pool *pool = transfer->pool;
     size_t span = transfer->size + transfer->skew;
-    size_t size = max_size(span / pool->settings.copy_threads / SLICES_PER_SEAT, MIN_SLICE);
-    size = min_size(min_size(size, pool->settings.slice), supply_own_budget(&pool->supply) / 2);
+    size_t size = min_size(span / pool->settings.copy_threads, share) / SLICES_PER_SEAT;
+    size = min_size(max_size(size, MIN_SLICE), pool->settings.slice);
+    size = min_size(size, supply_own_budget(&pool->supply) / 2 / SLICES_PER_SEAT);
     return max_size(min_size(round_down(size, PAGE_BYTES), round_up(span, PAGE_BYTES)), PAGE_BYTES);
 }
 
@@ -152,8 +163,11 @@ static pinpool_status take_first_slice(struct transfer *transfer, void **slice)
     for (struct backoff backoff = {0};; pp_backoff_pause(&backoff, NO_DEADLINE)) {
         bool others_have_some = transfer->station->queue->holders > 0;
         pinpool_status status = pinpool_alloc(transfer->pool, transfer->slice_size, slice);
-        if (status != PINPOOL_ERR_BUDGET || !others_have_some)
+        if (status != PINPOOL_ERR_BUDGET ||
+            (!others_have_some && transfer->slice_size == PAGE_BYTES))
             return status;
+        if (!others_have_some)
+            transfer->slice_size = round_up(transfer->slice_size / 2, PAGE_BYTES);
     }
 }
 
@@ -161,12 +175,14 @@ static pinpool_status take_first_slice(struct transfer *transfer, void **slice)
 static pinpool_status take_slices(struct transfer *transfer)
 {
     struct slice_queue *queue = transfer->station->queue;
-    transfer->slice_size = slice_size_for(transfer);
-    size_t wanted = min_size(parts_in(transfer, transfer->size),
-                             transfer->pool->settings.copy_threads * SLICES_PER_SEAT);
     void *slice;
     lock_acquire(&queue->lock);
+    size_t share = share_of_budget(transfer->pool);
+    transfer->slice_size = slice_size_for(transfer, share);
     pinpool_status status = take_first_slice(transfer, &slice);
+    size_t wanted = min_size(max_size(share / transfer->slice_size, SLICES_PER_SEAT),
+                             transfer->pool->settings.copy_threads * SLICES_PER_SEAT);
+    wanted = min_size(wanted, parts_in(transfer, transfer->size));
     queue->holders += status == PINPOOL_OK;
     while (slice) {
         transfer->slices[transfer->slice_count++] = slice;
@@ -216,19 +232,35 @@ static void run_on_lane(struct transfer *transfer, gpu_stream stream)
         fail_at(transfer, 0, status);
 }
 
-pinpool_status pp_transfer_run(struct transfer *transfer, gpu_stream stream, uint64_t stream_id)
+/* CUDA checks each part alone, and would refuse an overrun only after the parts before it. */
+static pinpool_status check_device_end(const struct transfer *transfer)
+{
+    enum gpu_memory kind;
+    pinpool_status status = pp_gpu_classify(device_at(transfer, transfer->size - 1), &kind);
+    if (status != PINPOOL_OK || kind != GPU_MEMORY_ORDINARY)
+        return status;
+    return FAIL(PINPOOL_ERR_INVALID, "the %zu bytes at %p do not end in device memory",
+                transfer->size, device_at(transfer, 0));
+}
+
+pinpool_status pp_transfer_run(struct transfer *transfer, gpu_stream stream)
 {
     gpu_context context;
     uint64_t context_id;
     struct gpu_scope scope;
-    pinpool_status status = pp_gpu_stream_context(stream, &context, &context_id);
+    struct gpu_stream_state state;
+    pinpool_status status = pp_gpu_inspect_stream(stream, &state);
+    if (status == PINPOOL_OK)
+        status = pp_gpu_stream_context(stream, &context, &context_id);
     if (status == PINPOOL_OK)
         status = pp_stager_station(transfer->pool, context, context_id, &transfer->station);
     if (status == PINPOOL_OK)
         status = pp_gpu_enter(&scope, context);
     if (status != PINPOOL_OK)
         return status;
-    status = pp_station_take_lane(transfer->station, stream_id, &transfer->lane);
+    status = check_device_end(transfer);
+    if (status == PINPOOL_OK)
+        status = pp_station_take_lane(transfer->station, state.id, &transfer->lane);
     if (status == PINPOOL_OK) {
         spin_init(&transfer->lock, RANK_TRANSFER);
         transfer->arrived = transfer->size;

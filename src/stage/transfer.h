@@ -51,6 +51,6 @@ struct transfer {
 };
 
 /* The stream is not capturing, and the thread has a context if the stream needs one. */
-pinpool_status pp_transfer_run(struct transfer *transfer, gpu_stream stream, uint64_t stream_id);
+pinpool_status pp_transfer_run(struct transfer *transfer, gpu_stream stream);
 
 #endif

@@ -58,6 +58,23 @@ TEST(the_channel_is_pinned_once_under_its_pools_budget)
     ck_assert_uint_eq(stats_of(pool).peak_pinned_bytes, 10 * MIB);
 }
 
+static void *resume_later(void *unused)
+{
+    sleep_ms(50);
+    resume_stream();
+    return unused;
+}
+
+TEST(a_new_channel_waits_for_pending_blocks)
+{
+    pool = new_pool("max_pinned=8M");
+    free_one_on(pool, 8 * MIB, new_stopped_stream());
+    pthread_t resumer = start_thread(resume_later, NULL);
+    OK(pinpool_channel_create(pool, 8 * MIB, &channel));
+    join_thread(resumer);
+    OK(pinpool_channel_destroy(channel));
+}
+
 TEST(a_full_channel_waits_for_the_copy_and_not_just_the_free)
 {
     set_up(NULL, 2 * MIB);

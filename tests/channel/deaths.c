@@ -3,6 +3,7 @@
 #include "support/child.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
@@ -162,6 +163,29 @@ TEST(producers_get_an_error_when_their_consumer_dies)
     close(verdicts[1]);
     char verdict;
     ck_assert(read(verdicts[0], &verdict, 1) == 1 && read(verdicts[0], &verdict, 1) == 1);
+}
+
+static pinpool_producer *late_producer;
+
+static void produce_during_the_exit(void)
+{
+    void *block;
+    EXPECT(PINPOOL_ERR_IO, pinpool_producer_alloc(late_producer, 1, PINPOOL_WAIT_FOREVER, &block));
+    EXPECT_MESSAGE("exiting");
+}
+
+static void exit_with_a_channel(void *unused)
+{
+    (void)unused;
+    REQUIRE(atexit(produce_during_the_exit) == 0);
+    set_up(NULL, MIB);
+    late_producer = new_producer();
+    exit(0);
+}
+
+TEST(an_exit_handler_can_wait_for_its_producers)
+{
+    run_in_child(exit_with_a_channel, NULL);
 }
 
 static void use_inherited_channel(void *unused)

@@ -105,13 +105,13 @@ bool next_token(pinpool_token *token, int timeout_ms)
 
 void expect_success(pid_t child)
 {
-    int status;
+    int status = -1;
     REQUIRE(waitpid(child, &status, 0) == child && status == 0);
 }
 
 void kill_and_reap(pid_t child)
 {
-    int status;
+    int status = -1;
     REQUIRE(kill(child, SIGKILL) == 0 && waitpid(child, &status, 0) == child);
     REQUIRE(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
 }

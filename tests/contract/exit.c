@@ -7,7 +7,7 @@
 static pinpool_pool *pool;
 static void *blocks[2];
 static cudaStream_t stream;
-static cudaGraphExec_t executable;
+static volatile cudaGraphExec_t executable; /* so that a leak checker finds it */
 
 static void pause_the_stream(void *unused)
 {

@@ -30,8 +30,8 @@ static const struct sweep {
     {BROKEN, "source=vmm,decay=off"},
     {SHORT, "source=auto,decay=off"},
     {HOST, "source=vmm"},
-    {BROKEN, "copy_threads=2"},
-    {HOST, "copy_threads=3"},
+    {BROKEN, "copy_threads=2,min_staged=1M"},
+    {HOST, "copy_threads=3,min_staged=1M"},
     {HOST, "source=hostalloc"},
     {HOST, "source=pageable"},
     {HOST, "debug=on"},
@@ -213,7 +213,7 @@ static void use_blocks(void)
 
 static void stage_copies(void)
 {
-    enum { SIZE = 4 << 20 };
+    enum { SIZE = 2 << 20 };
     static char source[SIZE];
     static char target[SIZE];
     char *device = new_device_memory(SIZE);

@@ -5,6 +5,14 @@
 #include <dirent.h>
 #include <stdio.h>
 
+/* It stages from 4 MiB on, which keeps these tests small. */
+static pinpool_pool *new_staging_pool(const char *options)
+{
+    char text[128];
+    (void)snprintf(text, sizeof text, "min_staged=4M,%s", options ? options : "");
+    return new_pool(text);
+}
+
 static const size_t sizes[] = {1, 4097, 4 * MIB - 1, 4 * MIB, 9 * MIB + 13, 70 * MIB + 5};
 
 static void expect_round_trip(pinpool_pool *pool, size_t size, size_t skew, cudaStream_t stream)
@@ -25,7 +33,7 @@ static void expect_round_trip(pinpool_pool *pool, size_t size, size_t skew, cuda
 
 TEST_EACH(any_size_and_alignment_makes_the_round_trip, sizes)
 {
-    pinpool_pool *pool = new_pool("copy_threads=4");
+    pinpool_pool *pool = new_staging_pool("copy_threads=4");
     expect_round_trip(pool, sizes[_i], 0, new_stream());
     expect_round_trip(pool, sizes[_i], 37, NULL);
     pinpool_stats stats = stats_of(pool);
@@ -43,7 +51,7 @@ static const char *const tight[] = {
 
 TEST_EACH(any_budget_of_two_slices_and_any_source_will_do, tight)
 {
-    pinpool_pool *pool = new_pool(tight[_i]);
+    pinpool_pool *pool = new_staging_pool(tight[_i]);
     cudaStream_t stream = new_stream();
     for (size_t skew = 0; skew < 2; skew++)
         expect_round_trip(pool, 11 * MIB + 1, skew, stream);
@@ -51,7 +59,7 @@ TEST_EACH(any_budget_of_two_slices_and_any_source_will_do, tight)
 
 TEST(a_full_pool_gives_its_own_status)
 {
-    pinpool_pool *pool = new_pool("max_pinned=4M");
+    pinpool_pool *pool = new_staging_pool("max_pinned=4M");
     new_block(pool, 4 * MIB);
     EXPECT(PINPOOL_ERR_BUDGET,
            pinpool_upload(pool, new_device_memory(8 * MIB), new_bytes(8 * MIB, 1), 8 * MIB, NULL));
@@ -74,7 +82,7 @@ static const struct {
 TEST_EACH(an_upload_follows_earlier_work_and_frees_its_source, sources)
 {
     size_t size = sources[_i].size;
-    pinpool_pool *pool = new_pool("copy_threads=4");
+    pinpool_pool *pool = new_staging_pool("copy_threads=4");
     void *device = new_device_memory(size);
     void *source = sources[_i].pinned ? new_block(new_pool(NULL), size) : new_bytes(size, 1);
     cudaStream_t stream = new_stopped_stream();
@@ -92,7 +100,7 @@ TEST_EACH(a_download_follows_earlier_work_and_is_complete, sources)
     size_t size = sources[_i].size;
     void *device = new_device_memory(size);
     void *target = sources[_i].pinned ? new_block(new_pool(NULL), size) : new_bytes(size, 1);
-    pinpool_pool *pool = new_pool("copy_threads=4");
+    pinpool_pool *pool = new_staging_pool("copy_threads=4");
     cudaStream_t stream = new_stopped_stream();
     CUDA(cudaMemsetAsync(device, 5, size, stream));
     pthread_t resumer = start_thread(resume_later, NULL);
@@ -103,7 +111,7 @@ TEST_EACH(a_download_follows_earlier_work_and_is_complete, sources)
 
 TEST(an_upload_on_a_stopped_stream_delays_no_other)
 {
-    pinpool_pool *pool = new_pool("reserve=64M,copy_threads=4");
+    pinpool_pool *pool = new_staging_pool("reserve=64M,copy_threads=4");
     char *device = new_device_memory(16 * MIB);
     char *source = new_bytes(16 * MIB, 1);
     cudaStream_t other = new_stream();
@@ -119,7 +127,7 @@ TEST(an_upload_on_a_stopped_stream_delays_no_other)
 
 TEST(uploads_on_a_stream_that_is_behind_keep_a_fixed_footprint)
 {
-    pinpool_pool *pool = new_pool("source=vmm,copy_threads=4");
+    pinpool_pool *pool = new_staging_pool("source=vmm,copy_threads=4");
     void *device = new_device_memory(8 * MIB);
     char *source = new_bytes(8 * MIB, 1);
     cudaStream_t stream = new_stopped_stream();
@@ -130,22 +138,58 @@ TEST(uploads_on_a_stream_that_is_behind_keep_a_fixed_footprint)
     ck_assert_uint_le(stats_of(pool).peak_pinned_bytes, 10 * MIB);
 }
 
-TEST(memory_that_is_only_partly_pinned_is_staged)
+TEST(memory_that_is_only_partly_pinned_is_staged_after_earlier_work)
 {
-    pinpool_pool *pool = new_pool(NULL);
-    void *device = new_device_memory(2 * MIB);
-    char *source = new_bytes(3 * MIB, 1);
+    pinpool_pool *pool = new_staging_pool(NULL);
+    char *device = new_device_memory(3 * MIB);
+    char *source = memset(new_bytes(3 * MIB, 1), 1, 3 * MIB);
     source += padding_to(source, 64 * KIB);
     CUDA(cudaHostRegister(source, MIB, cudaHostRegisterDefault));
-    OK(pinpool_upload(pool, device, source, 2 * MIB, NULL));
+    cudaStream_t stream = new_stopped_stream();
+    CUDA(cudaMemsetAsync(device + 2 * MIB, 7, MIB, stream));
+    CUDA(cudaMemcpyAsync(source, device + 2 * MIB, MIB, cudaMemcpyDeviceToHost, stream));
+    pthread_t resumer = start_thread(resume_later, NULL);
+    OK(pinpool_upload(pool, device, source, 2 * MIB, stream));
+    join_thread(resumer);
+    CUDA(cudaStreamSynchronize(stream));
     CUDA(cudaHostUnregister(source));
-    ck_assert(device_has(device, source, 2 * MIB, NULL));
+    ck_assert(device_bytes_are(device, MIB, 7) && device_bytes_are(device + MIB, MIB, 1));
+}
+
+TEST(a_stuck_upload_leaves_a_small_budget_to_others)
+{
+    pinpool_pool *pool = new_staging_pool("max_pinned=8M,reserve=8M,copy_threads=4");
+    char *device = new_device_memory(16 * MIB);
+    char *source = new_bytes(16 * MIB, 1);
+    cudaStream_t other = new_stream();
+    OK(pinpool_upload(pool, device, source, 4 * MIB, new_stopped_stream()));
+    OK(pinpool_upload(pool, device + 4 * MIB, source, 12 * MIB, other));
+    CUDA(cudaStreamSynchronize(other));
+    resume_stream();
+    ck_assert(device_has(device + 4 * MIB, source, 12 * MIB, other));
+}
+
+TEST(slices_shrink_to_the_room_that_live_blocks_leave)
+{
+    pinpool_pool *pool = new_staging_pool("max_pinned=8M,reserve=8M");
+    new_block(pool, 8 * MIB - 100 * KIB);
+    expect_round_trip(pool, 5 * MIB, 0, NULL);
+}
+
+/* A real GPU's allocations may lie end to end. */
+SIM_TEST(an_overrun_of_the_devices_memory_writes_nothing)
+{
+    pinpool_pool *pool = new_staging_pool(NULL);
+    void *device = new_device_memory(6 * MIB);
+    CUDA(cudaMemset(device, 9, 6 * MIB));
+    EXPECT(PINPOOL_ERR_INVALID, pinpool_upload(pool, device, new_bytes(7 * MIB, 1), 7 * MIB, NULL));
+    ck_assert(device_bytes_are(device, 6 * MIB, 9));
 }
 
 TEST_EACH(a_capturing_stream_is_refused_and_other_captures_are_spared, sizes)
 {
     size_t size = sizes[_i];
-    pinpool_pool *pool = new_pool(NULL);
+    pinpool_pool *pool = new_staging_pool(NULL);
     void *device = new_device_memory(size);
     char *host = new_bytes(size, 1);
     cudaStream_t other = new_stream();
@@ -202,7 +246,7 @@ static int threads_now(void)
 TEST(threads_share_one_crew_which_ends_with_its_pool)
 {
     pinpool_pool *pool;
-    OK(pinpool_default("copy_threads=3,max_pinned=16M", &pool));
+    OK(pinpool_default("min_staged=4M,copy_threads=3,max_pinned=16M", &pool));
     struct loader loaders[4];
     pthread_t threads[ARRAY_LENGTH(loaders)];
     for (size_t i = 0; i < ARRAY_LENGTH(loaders); i++)
@@ -222,7 +266,7 @@ TEST(threads_share_one_crew_which_ends_with_its_pool)
 
 SIM_TEST(each_device_has_its_own_lanes)
 {
-    pinpool_pool *pool = new_pool("copy_threads=2");
+    pinpool_pool *pool = new_staging_pool("copy_threads=2");
     CUDA(cudaSetDevice(1));
     cudaStream_t second = new_stream();
     expect_round_trip(pool, 5 * MIB, 0, second);
@@ -235,7 +279,7 @@ SIM_TEST(each_device_has_its_own_lanes)
 
 SIM_TEST(lanes_do_not_outlive_their_context)
 {
-    pinpool_pool *pool = new_pool("source=vmm");
+    pinpool_pool *pool = new_staging_pool("source=vmm");
     char *source = new_bytes(5 * MIB, 1);
     for (int i = 0; i < 2; i++) {
         void *device;
@@ -253,7 +297,7 @@ static void upload_in_child(void *pool)
 
 TEST(bad_arguments_are_refused)
 {
-    pinpool_pool *pool = new_pool(NULL);
+    pinpool_pool *pool = new_staging_pool(NULL);
     char *device = new_device_memory(8 * MIB);
     char *host = new_bytes(8 * MIB, 1);
     OK(pinpool_upload(pool, NULL, NULL, 0, NULL));

@@ -132,6 +132,15 @@ TEST_EACH(a_failed_read_says_why_and_how_much_arrived, ways)
     EXPECT_MESSAGE(strerror(EIO));
 }
 
+TEST(the_programs_record_locks_survive_a_direct_read)
+{
+    set_up();
+    struct flock lock = {.l_type = F_WRLCK};
+    ck_assert_int_eq(fcntl(file, F_SETLK, &lock), 0);
+    expect_upload(PINPOOL_OK, 0, MIB, PINPOOL_READ_DIRECT, MIB);
+    ck_assert(fcntl(file, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_WRLCK);
+}
+
 /* This file system refuses O_DIRECT already when the file is opened. */
 TEST(a_file_without_direct_reads_is_read_plainly)
 {

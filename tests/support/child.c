@@ -35,7 +35,7 @@ void run_in_child(void (*body)(void *), void *argument)
         body(argument);
         _exit(0);
     }
-    int status;
+    int status = -1;
     REQUIRE(child > 0 && waitpid(child, &status, 0) == child);
     const char *text = take_text(log);
     if (status != 0 || *text)
