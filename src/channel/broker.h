@@ -39,6 +39,6 @@ struct pinpool_channel {
 };
 
 /* Runs until stopping is set, and then disconnects everyone. */
-void *pp_broker_run(void *channel);
+void *pp_broker_run(void *argument);
 
 #endif

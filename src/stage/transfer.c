@@ -50,8 +50,8 @@ static pinpool_status mark_slice(struct transfer *transfer, unsigned slice)
 
 static void *device_at(const struct transfer *transfer, size_t offset)
 {
-    return (void *)(transfer->device +
-                    offset); /* NOLINT(performance-no-int-to-ptr): not the host's */
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): not the host's */
+    return (void *)(transfer->device + offset);
 }
 
 static bool send_part(struct transfer *transfer, unsigned slice, struct part part, bool reused)
