@@ -35,7 +35,8 @@ static int behave(void)
 int main(int count, char **arguments)
 {
     const char *mistake = count > 1 ? arguments[1] : "";
-    if (pinpool_default(NULL, &pool) != PINPOOL_OK || behave())
+    /* A mistake comes alone: Valgrind names any earlier block that lay at its address. */
+    if (pinpool_default(NULL, &pool) != PINPOOL_OK || (!*mistake && behave()))
         return 2;
     char *block = filled_block(100);
     if (strcmp(mistake, "overrun") == 0)
