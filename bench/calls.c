@@ -105,8 +105,13 @@ static void look_up_foreign(void *shared, int thread)
     }
 }
 
+static double time_rounds(struct trial trial)
+{
+    return run_threads(trial.threads, trial.work, &trial) * 1e9 / (double)trial.rounds;
+}
+
 /* The warm-up also finds how many rounds fill a repeat. */
-static double nanoseconds(struct trial trial)
+static struct trial warmed_up(struct trial trial)
 {
     double seconds = 0;
     for (trial.rounds = 2; seconds < SECONDS_PER_REPEAT / 2;) {
@@ -115,9 +120,20 @@ static double nanoseconds(struct trial trial)
         if (seconds >= SECONDS_PER_REPEAT / 2) /* or was that only the first pin? */
             seconds = run_threads(trial.threads, trial.work, &trial);
     }
+    return trial;
+}
+
+static double one_repeat(struct trial trial)
+{
+    return time_rounds(warmed_up(trial));
+}
+
+static double nanoseconds(struct trial trial)
+{
     double results[REPEATS];
+    trial = warmed_up(trial);
     for (int i = 0; i < REPEATS; i++)
-        results[i] = run_threads(trial.threads, trial.work, &trial) * 1e9 / (double)trial.rounds;
+        results[i] = time_rounds(trial);
     return quantile(results, REPEATS, 0.5);
 }
 
@@ -126,18 +142,26 @@ struct row {
     double of[CONTENDERS];
 };
 
-static struct row print_row(const char *name, double (*measure)(struct trial), struct trial trial)
+/* The contenders take turns within each repeat, so that a busy spell of the host hits them all. */
+static struct row print_row(const char *name, double (*repeat)(struct trial), struct trial trial)
 {
-    struct row row = {{0}};
+    double results[CONTENDERS][REPEATS] = {{0}};
+    for (int i = 0; i < REPEATS; i++) {
+        for (enum contender who = 0; who < CONTENDERS; who++) {
+            trial.allocator = allocators[who];
+            if (!trial.allocator || (trial.records && !trial.allocator->free_async))
+                continue;
+            trial.allocator->reset();
+            results[who][i] = repeat(trial);
+            trial.allocator->reset();
+        }
+    }
+    struct row row;
     printf("%-28s", name);
     for (enum contender who = 0; who < CONTENDERS; who++) {
-        trial.allocator = allocators[who];
-        if (!trial.allocator || (trial.records && !trial.allocator->free_async))
-            continue;
-        trial.allocator->reset();
-        row.of[who] = measure(trial);
-        trial.allocator->reset();
-        printf("  %s %.1f", trial.allocator->name, row.of[who]);
+        row.of[who] = quantile(results[who], REPEATS, 0.5);
+        if (row.of[who] > 0)
+            printf("  %s %.1f", allocators[who]->name, row.of[who]);
     }
     printf("\n");
     return row;
@@ -145,7 +169,7 @@ static struct row print_row(const char *name, double (*measure)(struct trial), s
 
 static void race_pytorch(const char *name, struct trial trial, double must, double goal)
 {
-    struct row row = print_row(name, nanoseconds, trial);
+    struct row row = print_row(name, one_repeat, trial);
     if (allocators[PYTORCH])
         judge_at_least("times faster than PyTorch", row.of[PYTORCH] / row.of[PINPOOL], must, goal);
 }
@@ -174,9 +198,8 @@ static void bench_copy(void)
     CUDA(cudaHostAlloc(&fixed_block, BLOCK, cudaHostAllocDefault));
     double alone = nanoseconds((struct trial){.work = copy_alone, .threads = 1});
     printf("%-28s  %.1f\n", "the copy alone", alone);
-    struct row row =
-        print_row("copy", nanoseconds,
-                  (struct trial){.work = cycle_with_copy, .threads = 1, .records = true});
+    struct row row = print_row(
+        "copy", one_repeat, (struct trial){.work = cycle_with_copy, .threads = 1, .records = true});
     judge_at_most("times the copy alone", row.of[PINPOOL] / alone, 1.5, 1.3);
     CUDA(cudaFreeHost(fixed_block));
     CUDA(cudaFree(device));
@@ -204,9 +227,9 @@ void bench_calls(void)
     race_pytorch("cycle-8", cycles(8, 1), 2, 3);
     bench_copy();
     struct trial across = {.work = hand_over, .threads = 2, .size = BLOCK};
-    print_row("hit, freed elsewhere", nanoseconds, across);
+    print_row("hit, freed elsewhere", one_repeat, across);
     across.records = true;
-    print_row("cycle, freed elsewhere", nanoseconds, across);
+    print_row("cycle, freed elsewhere", one_repeat, across);
     print_row("cycle, 99.9th percentile", slowest_thousandth, cycles(1, 1));
     printf("%-28s  pinpool %.1f\n", "lookup, foreign pointer",
            nanoseconds((struct trial){.work = look_up_foreign, .threads = 1}));
@@ -236,13 +259,13 @@ void bench_jemalloc(void)
     static const size_t sizes[] = {64, BLOCK};
     for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
         struct row row =
-            print_row(i ? "hit, 4 KiB" : "hit, 64 bytes", nanoseconds, hits(1, sizes[i]));
+            print_row(i ? "hit, 4 KiB" : "hit, 64 bytes", one_repeat, hits(1, sizes[i]));
         judge_at_most("pinpool-jemalloc over mallocx", row.of[PINPOOL_JEMALLOC] / row.of[JEMALLOC],
                       2, 2);
     }
-    print_row("hit-8, 4 KiB", nanoseconds, hits(8, BLOCK));
-    print_row("cycle", nanoseconds, cycles(1, 1));
-    print_row("cycle-8", nanoseconds, cycles(8, 1));
+    print_row("hit-8, 4 KiB", one_repeat, hits(8, BLOCK));
+    print_row("cycle", one_repeat, cycles(1, 1));
+    print_row("cycle-8", one_repeat, cycles(8, 1));
 }
 
 /* Every other block is freed again, so that the free space is in many pieces too. */
