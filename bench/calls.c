@@ -312,15 +312,11 @@ void bench_scaling(void)
 
 static double pin_rate(struct trial trial)
 {
-    double rates[REPEATS];
-    for (int i = 0; i < REPEATS; i++) {
-        double started = seconds_now();
-        struct buffer buffer = trial.allocator->alloc(trial.size);
-        rates[i] = (double)trial.size / (seconds_now() - started) / 1e9;
-        trial.allocator->free(buffer);
-        trial.allocator->reset();
-    }
-    return quantile(rates, REPEATS, 0.5);
+    double started = seconds_now();
+    struct buffer buffer = trial.allocator->alloc(trial.size);
+    double seconds = seconds_now() - started;
+    trial.allocator->free(buffer);
+    return (double)trial.size / seconds / 1e9;
 }
 
 void bench_pin(void)
