@@ -6,7 +6,9 @@ AM_CPPFLAGS = $(PINPOOL_CPPFLAGS) -I$(srcdir)/include $(CUDA_CPPFLAGS)
 AM_CFLAGS = $(PINPOOL_CFLAGS)
 CLIENT_LIBS = libpinpool.la $(CUDA_LIBS)
 
-EXTRA_DIST = LICENSE .clang-format .clang-tidy docs scripts
+EXTRA_DIST = LICENSE .clang-format .clang-tidy docs scripts pyproject.toml examples/train.py \
+	python/from_root.py python/native python/pinpool python/pyproject.toml \
+	python/requirements-dev.txt python/setup.py python/tests
 CLEANFILES =
 check_PROGRAMS =
 
@@ -24,6 +26,8 @@ examples_workers_LDFLAGS = -no-install
 
 # The tarball gets the real configure, and its history.
 dist-hook:
+	$(AM_V_at)chmod -R u+w $(distdir)/python && \
+		find $(distdir)/python -name __pycache__ -prune -exec rm -r {} +
 	$(AM_V_at)if test -f $(srcdir)/configure.generated; then \
 		rm -f $(distdir)/configure && cp $(srcdir)/configure.generated $(distdir)/configure; \
 	fi

@@ -46,7 +46,7 @@ typedef enum pinpool_status {
     PINPOOL_ERR_UNKNOWN_POINTER = 2, /* not a live block of any pool */
     PINPOOL_ERR_BUDGET = 3,          /* no room under max_pinned, and waiting would not help */
     PINPOOL_ERR_TIMEOUT = 4,
-    PINPOOL_ERR_CANCELLED = 5, /* by pinpool_cancel_waits */
+    PINPOOL_ERR_CANCELLED = 5, /* by pinpool_cancel_waits, or pinpool_set_interrupt */
     PINPOOL_ERR_NO_MEMORY = 6, /* the host or the driver refused */
     PINPOOL_ERR_NO_DEVICE = 7,
     PINPOOL_ERR_CUDA = 8,
@@ -199,6 +199,13 @@ PINPOOL_API pinpool_status pinpool_trim(pinpool_pool *pool, size_t keep_bytes);
 
 /* Makes the allocations and pinpool_wait calls that are waiting now return CANCELLED. */
 PINPOOL_API pinpool_status pinpool_cancel_waits(pinpool_pool *pool);
+
+/*
+ * For language bindings. While a call on this thread waits, check runs about every 20 ms, and a
+ * result other than 0 makes the call return CANCELLED. NULL removes it. With a check set, a staged
+ * copy first waits for its stream's earlier work. The check itself must not stage a copy.
+ */
+PINPOOL_API void pinpool_set_interrupt(int (*check)(void *argument), void *argument);
 
 /* Retires completed uses, then fills stats. Pass sizeof *stats. */
 PINPOOL_API pinpool_status pinpool_get_stats(pinpool_pool *pool, pinpool_stats *stats,

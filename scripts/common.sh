@@ -87,6 +87,37 @@ need_cuda() {
         conda_create "$cuda_prefix" cuda-cudart-dev=12.4 cuda-crt-dev_linux-64=12.4
 }
 
+# Sets cuda_12 to a prefix with the oldest CUDA that pinpool supports.
+need_cuda_12() {
+    cuda_12=$cuda_prefix-12.0
+    "$source_dir/scripts/find-cuda" "$cuda_12" >/dev/null ||
+        conda_create "$cuda_12" cuda-cudart-dev=12.0 cuda-nvcc-dev_linux-64=12.0
+}
+
+# Sets python to one that has python/requirements-dev.txt: PYTHON, or else an environment of ours.
+need_python() {
+    python=${PYTHON:-python3}
+    [ -z "${PYTHON:-}${PINPOOL_OFFLINE:-}" ] || return 0
+    environment=${cuda_prefix%/*}/python
+    python=$environment/bin/python
+    wanted=$source_dir/python/requirements-dev.txt
+    cmp -s "$wanted" "$environment/installed" && "$python" -c '' && return
+    need python3:python3
+    python3 -c 'import ensurepip, os, sysconfig as s; os.stat(s.get_path("include") + "/Python.h")' \
+        2>/dev/null || install_packages python3-venv python3-dev
+    echo "Installing PyTorch and the Python tools in $environment (5 GB)" >&2
+    python3 -m venv --clear "$environment"
+    quietly "$python" -m pip install -r "$wanted"
+    cp "$wanted" "$environment/installed"
+}
+
+# Usage: install_python_package FOLDER  Builds it, and lets $python import it from there.
+install_python_package() {
+    quietly "$python" -m pip install --no-build-isolation --no-index --upgrade --target "$1" \
+        "$source_dir/python"
+    export PYTHONPATH="$1${PYTHONPATH:+:$PYTHONPATH}"
+}
+
 # Usage: quietly COMMAND...  Shows the command's output only if it fails.
 quietly() {
     output=$("$@" 2>&1) || die "$output"

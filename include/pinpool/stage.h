@@ -36,6 +36,12 @@ PINPOOL_API pinpool_status pinpool_upload_file(pinpool_pool *pool, void *device,
                                                uint64_t offset, size_t size, unsigned flags,
                                                struct CUstream_st *stream, size_t *arrived);
 
+/*
+ * As memcpy, but past the CPU's cache where that is faster. For the parts of a batch of many
+ * megabytes that the GPU will read next. Makes no CUDA call.
+ */
+PINPOOL_API void pinpool_fill(void *to, const void *from, size_t size);
+
 /* Twins that take stream 0 as the calling thread's own stream. The macros below select them. */
 PINPOOL_API pinpool_status pinpool_upload_per_thread(pinpool_pool *pool, void *device,
                                                      const void *host, size_t size,

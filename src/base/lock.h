@@ -36,6 +36,7 @@ enum lock_rank {
     RANK_MAP,
     RANK_CREW,
     RANK_TRANSFER,
+    RANK_NOTES,
 };
 
 struct lock {

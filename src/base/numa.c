@@ -44,11 +44,17 @@ int pp_numa_current_node(void)
     return syscall(SYS_getcpu, NULL, &node, NULL) == 0 ? (int)node : NO_NODE;
 }
 
+#if defined(PINPOOL_LIBNUMA) || defined(PINPOOL_NUMA_SYSCALLS)
 #ifdef PINPOOL_LIBNUMA
 #include <numaif.h>
+#else /* A wheel has to load on hosts without libnuma. */
+#define get_mempolicy(...) syscall(SYS_get_mempolicy, __VA_ARGS__)
+#define set_mempolicy(...) syscall(SYS_set_mempolicy, __VA_ARGS__)
+#define mbind(...) syscall(SYS_mbind, __VA_ARGS__)
+#endif
 
 /* The kernel reads one bit fewer than it is told to. */
-#define MASK(nodes) (void *)(nodes), MAX_NODES + 1
+#define MASK(nodes) (void *)(nodes), MAX_NODES + 1UL
 
 static struct numa_policy preferring(int node)
 {
@@ -60,7 +66,7 @@ static struct numa_policy preferring(int node)
 bool pp_numa_get_policy(struct numa_policy *policy)
 {
     *policy = (struct numa_policy){0};
-    return get_mempolicy(&policy->mode, MASK(&policy->nodes), NULL, 0) == 0;
+    return get_mempolicy(&policy->mode, MASK(&policy->nodes), NULL, 0UL) == 0;
 }
 
 bool pp_numa_set_policy(const struct numa_policy *policy)

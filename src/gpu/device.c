@@ -106,20 +106,23 @@ void pp_gpu_close_device(struct gpu_device *device)
     device->context = NULL;
 }
 
+static pinpool_status lend(int ordinal, struct gpu_device *loan)
+{
+    pinpool_status status = pp_gpu_open_device(ordinal, loan);
+    if (status == PINPOOL_OK)
+        status = CHECKED(CtxPushCurrent, loan->context);
+    if (status != PINPOOL_OK)
+        pp_gpu_close_device(loan);
+    return status;
+}
+
 static NOINLINE pinpool_status lend_first_context(struct gpu_device *loan)
 {
     int ordinal;
     pinpool_status status = first_device_in_use(&ordinal);
     if (status != PINPOOL_OK)
         return status;
-    if (ordinal == GPU_ANY_DEVICE)
-        return PINPOOL_ERR_NO_DEVICE;
-    status = pp_gpu_open_device(ordinal, loan);
-    if (status == PINPOOL_OK)
-        status = CHECKED(CtxPushCurrent, loan->context);
-    if (status != PINPOOL_OK)
-        pp_gpu_close_device(loan);
-    return status;
+    return ordinal == GPU_ANY_DEVICE ? PINPOOL_ERR_NO_DEVICE : lend(ordinal, loan);
 }
 
 pinpool_status pp_gpu_lend_context(gpu_stream stream, struct gpu_device *loan)
@@ -130,6 +133,21 @@ pinpool_status pp_gpu_lend_context(gpu_stream stream, struct gpu_device *loan)
     CUcontext current = NULL;
     pinpool_status status = CHECKED(CtxGetCurrent, &current);
     return status != PINPOOL_OK || current ? status : lend_first_context(loan);
+}
+
+pinpool_status pp_gpu_lend_context_of(gpu_stream stream, int ordinal, struct gpu_device *loan)
+{
+    if (!pp_gpu_is_legacy_stream(stream))
+        return pp_gpu_lend_context(stream, loan);
+    loan->context = NULL;
+    int current;
+    if (DRIVER(CtxGetDevice, &current) == CUDA_SUCCESS && current == ordinal)
+        return PINPOOL_OK;
+    bool active;
+    pinpool_status status = pp_driver_has_context(ordinal, &active);
+    if (status != PINPOOL_OK)
+        return status;
+    return active ? lend(ordinal, loan) : PINPOOL_ERR_NO_DEVICE;
 }
 
 void pp_gpu_end_loan(struct gpu_device *loan)

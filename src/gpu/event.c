@@ -14,6 +14,18 @@ pinpool_status pp_gpu_is_capturing(gpu_stream stream, bool *capturing)
     return status;
 }
 
+bool pp_gpu_is_legacy_stream(gpu_stream stream)
+{
+    return !stream || stream == CU_STREAM_LEGACY;
+}
+
+bool pp_gpu_is_in_capture(gpu_stream stream)
+{
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    return DRIVER(StreamIsCapturing, stream, &capture) == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT ||
+           capture != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 /* The capture check comes first: asking a capturing stream for its id ruins the capture. */
 pinpool_status pp_gpu_inspect_stream(gpu_stream stream, struct gpu_stream_state *state)
 {

@@ -75,6 +75,8 @@ void pp_gpu_undo_mapping(void *base, size_t size);
  * pp_gpu_end_loan after OK.
  */
 pinpool_status pp_gpu_lend_context(gpu_stream stream, struct gpu_device *loan);
+/* The same, but a legacy stream is the given device's. NO_DEVICE: that one has no context. */
+pinpool_status pp_gpu_lend_context_of(gpu_stream stream, int ordinal, struct gpu_device *loan);
 void pp_gpu_end_loan(struct gpu_device *loan);
 
 struct gpu_stream_state {
@@ -85,6 +87,9 @@ struct gpu_stream_state {
 /* Stream 0 as the calling thread's own; other streams unchanged. */
 gpu_stream pp_gpu_per_thread_stream(gpu_stream stream);
 pinpool_status pp_gpu_is_capturing(gpu_stream stream, bool *capturing);
+bool pp_gpu_is_legacy_stream(gpu_stream stream);
+/* Also true of the legacy stream while a stream that it is ordered with is capturing. */
+bool pp_gpu_is_in_capture(gpu_stream stream);
 pinpool_status pp_gpu_inspect_stream(gpu_stream stream, struct gpu_stream_state *state);
 /* The stream must not be capturing. *id is unique for the program's life. */
 pinpool_status pp_gpu_stream_context(gpu_stream stream, gpu_context *context, uint64_t *id);

@@ -2,6 +2,7 @@
 #include "pool/pool.h"
 
 #include "base/clock.h"
+#include "base/interrupt.h"
 
 static bool try_charge(struct supply *supply, size_t bytes)
 {
@@ -35,6 +36,8 @@ pinpool_status pp_pool_adopt(pinpool_pool *pool, size_t bytes)
         pinpool_status status = pinpool_trim(pool, 0);
         if (status != PINPOOL_OK || try_charge(supply, bytes))
             return status;
+        if (pp_interrupt_poll() != PINPOOL_OK)
+            return PINPOOL_ERR_CANCELLED;
     }
     return FAIL(
         PINPOOL_ERR_BUDGET,

@@ -6,6 +6,7 @@
 
 #include "base/cancel.h"
 #include "base/clock.h"
+#include "base/interrupt.h"
 #include "pool/claim.h"
 
 #include <stdlib.h>
@@ -234,6 +235,9 @@ static pinpool_status wait_in_line(struct request *request, struct waiter *waite
         if (turn == TURN_FIRST && request->uses_in_flight)
             until = earlier(until, pp_backoff_next(&backoff));
         pp_waiter_rest(waiters, waiter, turn, until);
+        status = pp_interrupt_poll();
+        if (status != PINPOOL_OK)
+            return status;
     }
 }
 

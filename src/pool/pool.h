@@ -76,6 +76,8 @@ void pp_pool_gather(pinpool_pool *pool);
 
 /* Ends one use of a block, and recycles the block if that was all that kept it. */
 void pp_pool_end_use(void *pool, void *block, bool completed);
+/* A use of the live block around ptr cannot be followed, so it is never reused. */
+void pp_pool_hold(const void *ptr);
 /* A use of the block has become a graph's, and such a use has ended. */
 void pp_pool_begin_graph_use(void *pool, void *block);
 void pp_pool_end_graph_use(void *pool, void *block);

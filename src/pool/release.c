@@ -63,6 +63,13 @@ void pp_pool_end_use(void *pool, void *block, bool completed)
         (struct state_change){.uses_ended = 1, .set = completed ? 0 : BLOCK_HELD_BY_FAILURE});
 }
 
+void pp_pool_hold(const void *ptr)
+{
+    struct sighting seen;
+    if (map_find_live(ptr, &seen) && block_change_if_live(seen.block, &seen.state, 1))
+        pp_pool_end_use(seen.block->pool, seen.block, false);
+}
+
 void pp_pool_begin_graph_use(void *pool, void *block)
 {
     ((struct block *)block)->graph_uses++;

@@ -3,6 +3,7 @@
 
 #include "arena/address_map.h"
 #include "base/clock.h"
+#include "base/interrupt.h"
 
 /* TIMEOUT, with no message, while uses remain. */
 static pinpool_status check_uses(const struct sighting *seen)
@@ -35,6 +36,8 @@ static pinpool_status wait_for_uses(pinpool_pool *pool, const struct sighting *s
         if (pp_clock_now() >= deadline)
             return FAIL(status, "pinpool_wait: a stream is still using the block after %lld ms",
                         (long long)timeout_ms);
+        if (pp_interrupt_poll() != PINPOOL_OK)
+            return PINPOOL_ERR_CANCELLED;
     }
 }
 

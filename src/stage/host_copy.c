@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 
+#include <pinpool/stage.h>
 #include <string.h>
 
 /* A smaller copy says little about memory's speed, and its target may well stay in a cache. */
@@ -52,11 +53,10 @@ enum copy_method pp_copier_choice(const struct copier *copier)
                                                                               : COPY_PLAINLY;
 }
 
-void pp_host_copy(struct copier *copier, char *to, const char *from, size_t size)
+static void copy_by_faster(struct copier *copier, char *to, const char *from, size_t size)
 {
-    if (size < MIN_STREAMED || LOAD_RELAXED(&copier->trials) >= COPY_TRIALS) {
-        pp_host_copy_by(size < MIN_STREAMED ? COPY_PLAINLY : pp_copier_choice(copier), to, from,
-                        size);
+    if (LOAD_RELAXED(&copier->trials) >= COPY_TRIALS) {
+        pp_host_copy_by(pp_copier_choice(copier), to, from, size);
         return;
     }
     /* In runs, so that a slice mostly finds itself as the same method left it. */
@@ -66,4 +66,22 @@ void pp_host_copy(struct copier *copier, char *to, const char *from, size_t size
     pp_host_copy_by(method, to, from, size);
     copier->nanoseconds[method] += (uint64_t)(pp_clock_now() - started);
     copier->bytes[method] += size;
+}
+
+void pp_host_copy(struct copier *copier, char *to, const char *from, size_t size)
+{
+    if (size < MIN_STREAMED)
+        memcpy(to, from, size);
+    else
+        copy_by_faster(copier, to, from, size);
+}
+
+/* The caller says that the whole is large, so only a part that is too short to time is exempt. */
+void pinpool_fill(void *to, const void *from, size_t size)
+{
+    static struct copier copier;
+    if (size >= PAGE_BYTES)
+        copy_by_faster(&copier, to, from, size);
+    else if (size > 0)
+        memcpy(to, from, size);
 }

@@ -2,6 +2,8 @@
 #include "stage/reader.h"
 
 #include "base/cancel.h"
+#include "base/clock.h"
+#include "base/interrupt.h"
 
 #include <pinpool/stage.h>
 #include <stdio.h>
@@ -15,8 +17,22 @@ struct passage {
     struct gpu_device loan;
 };
 
+/* A wait inside CUDA cannot be interrupted, and after this one those are all short. */
+static pinpool_status await_earlier_work(pinpool_pool *pool, gpu_stream stream)
+{
+    pinpool_fence fence;
+    pinpool_status status = pinpool_fence_record(pool, stream, &fence);
+    for (struct backoff backoff = {0}; status == PINPOOL_OK; status = pp_interrupt_poll()) {
+        status = pinpool_fence_query(pool, fence);
+        if (status != PINPOOL_ERR_TIMEOUT)
+            break;
+        pp_backoff_pause(&backoff, NO_DEADLINE);
+    }
+    return status;
+}
+
 /* Close with pp_gpu_end_loan after OK. */
-static pinpool_status open_passage(struct passage *passage, const char *call)
+static pinpool_status open_passage(pinpool_pool *pool, struct passage *passage, const char *call)
 {
     pinpool_status status = pp_gpu_load();
     if (status != PINPOOL_OK)
@@ -35,6 +51,8 @@ static pinpool_status open_passage(struct passage *passage, const char *call)
                  "%s: the stream is capturing, and a graph could not repeat the host's part of "
                  "the work; capture a copy from a block of pinpool_alloc instead",
                  call);
+    if (status == PINPOOL_OK && pp_interrupt_is_set())
+        status = await_earlier_work(pool, passage->stream);
     if (status != PINPOOL_OK)
         pp_gpu_end_loan(&passage->loan);
     return status;
@@ -142,7 +160,7 @@ static pinpool_status run_copy(pinpool_pool *pool, struct copy copy, gpu_stream 
         return status;
     DEFER_CANCELLATION();
     struct passage passage = {.stream = stream};
-    status = open_passage(&passage, copy.call);
+    status = open_passage(pool, &passage, copy.call);
     if (status != PINPOOL_OK)
         return status;
     bool needs_staging = false;
@@ -168,7 +186,7 @@ pinpool_status pinpool_download(pinpool_pool *pool, void *host, const void *devi
 static pinpool_status read_in_stages(struct transfer *transfer, gpu_stream stream)
 {
     struct passage passage = {.stream = stream};
-    pinpool_status status = open_passage(&passage, "pinpool_upload_file");
+    pinpool_status status = open_passage(transfer->pool, &passage, "pinpool_upload_file");
     if (status != PINPOOL_OK)
         return status;
     status = pp_transfer_run(transfer, stream);

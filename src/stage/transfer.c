@@ -1,6 +1,7 @@
 #include "stage/transfer.h"
 
 #include "base/clock.h"
+#include "base/interrupt.h"
 
 #include <stdio.h>
 
@@ -166,6 +167,8 @@ static pinpool_status take_first_slice(struct transfer *transfer, void **slice)
         if (status != PINPOOL_ERR_BUDGET ||
             (!others_have_some && transfer->slice_size == PAGE_BYTES))
             return status;
+        if (pp_interrupt_poll() != PINPOOL_OK)
+            return PINPOOL_ERR_CANCELLED;
         if (!others_have_some)
             transfer->slice_size = round_up(transfer->slice_size / 2, PAGE_BYTES);
     }

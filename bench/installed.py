@@ -1,0 +1,137 @@
+"""PyTorch's pinned tensors, with and without pinpool.torch.install(). Each has its own process."""
+
+import multiprocessing
+import random
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from judging import judge, medians, run_named
+
+import pinpool.torch
+
+KIB, MIB = 1 << 10, 1 << 20
+PEER = "PyTorch"
+
+# Each request's size, and how many of the newest blocks stay live for it.
+Requests = Iterator[tuple[int, int]]
+
+
+def weights(seed: int) -> Requests:
+    layer = [32 * MIB] * 4 + [86 * MIB] * 3 + [8 * KIB] * 2
+    return ((size, 1000) for size in [250 * MIB, *layer * 12])
+
+
+def batches(seed: int) -> Requests:
+    draw = random.Random(seed).random
+    return ((int(2 ** (6 * draw()) * MIB), 7) for _ in range(2000))
+
+
+def phases(seed: int) -> Requests:
+    return ((3 * MIB << phase, kept) for phase in range(9) for kept in range(256 >> phase))
+
+
+def growing(seed: int) -> Requests:
+    return ((size * MIB, 0) for size in range(1, 257))
+
+
+class Workload(NamedTuple):
+    requests: Callable[[int], Requests]
+    seeds: int
+    must: dict[str, float]
+    ever_pinned_limit: float | None
+
+
+WORKLOADS = [
+    Workload(weights, 1, {"hostalloc": 1.02, "vmm": 1.01}, None),
+    Workload(batches, 9, {"hostalloc": 1.6, "vmm": 1.5}, 3),
+    Workload(phases, 1, {"hostalloc": 1.6, "vmm": 1.05}, 8),
+    Workload(growing, 1, {"hostalloc": 2.0, "vmm": 1.05}, 8),
+]
+
+
+def pinned(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+
+def footprint(workload: Workload, seed: int) -> tuple[float, float]:
+    """The peak of pinned bytes, and those ever pinned, over the peak of live bytes."""
+    torch._C._host_emptyCache()
+    torch.cuda.reset_peak_host_memory_stats()
+    torch.cuda.reset_accumulated_host_memory_stats()
+    live: deque[torch.Tensor] = deque()
+    peak_live = 0
+    for size, kept in workload.requests(seed):
+        while len(live) > kept:
+            live.popleft()
+        live.append(pinned(size))
+        peak_live = max(peak_live, sum(tensor.nbytes for tensor in live))
+    stats = torch.cuda.host_memory_stats()
+    return stats["allocated_bytes.peak"] / peak_live, stats["allocated_bytes.allocated"] / peak_live
+
+
+def nanoseconds(size: int, copies: bool) -> list[float]:
+    rounds = 20_000 if copies else 100_000
+    device = torch.empty(size, dtype=torch.uint8, device="cuda")
+    begun = time.perf_counter_ns()
+    for _ in range(rounds):
+        if copies:
+            device.copy_(pinned(size), non_blocking=True)
+        else:
+            pinned(size)
+    torch.cuda.synchronize()
+    return [(time.perf_counter_ns() - begun) / rounds]
+
+
+def start(contender: str) -> None:
+    if contender != PEER:
+        pinpool.torch.install(source=contender)
+    torch.zeros(1, device="cuda")
+
+
+@contextmanager
+def processes(*contenders: str) -> Iterator[dict[str, Callable[..., Any]]]:
+    def call(process: ProcessPoolExecutor, *task: Any) -> Any:
+        return process.submit(*task).result()
+
+    spawn = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        yield {
+            name: partial(call, stack.enter_context(ProcessPoolExecutor(1, spawn, start, (name,))))
+            for name in contenders
+        }
+
+
+def bench_memory() -> None:
+    print("installed-memory: peak pinned bytes over peak live bytes")
+    with processes("hostalloc", "vmm", PEER) as contenders:
+        for workload in WORKLOADS:
+            for name, call in contenders.items():
+                runs = [call(footprint, workload, seed) for seed in range(workload.seeds)]
+                peak, ever = statistics.median(r[0] for r in runs), max(r[1] for r in runs)
+                print(f"  {workload.requests.__name__:8} {name:10} {peak:.3f}")
+                if must := workload.must.get(name):
+                    judge(f"a peak of at most {must}", peak, peak <= must)
+                if must and (limit := workload.ever_pinned_limit):
+                    judge(f"ever pinned under {limit}", ever, ever < limit)
+
+
+def bench_calls() -> None:
+    print("installed-calls: torch.empty(pin_memory=True) and its end, from Python")
+    with processes("hostalloc", PEER) as contenders:
+        for size, copies in ((4 * KIB, False), (MIB, False), (4 * KIB, True)):
+            runs = {n: partial(call, nanoseconds, size, copies) for n, call in contenders.items()}
+            (ours,), (peer,) = medians(runs).values()
+            work = f"{size // KIB} KiB{', copied' if copies else ''}"
+            print(f"  {work:14} pinpool {ours:.0f} ns, PyTorch {peer:.0f} ns")
+            judge("no slower than PyTorch", peer / ours, ours <= peer)
+
+
+if __name__ == "__main__":
+    run_named({"installed-memory": bench_memory, "installed-calls": bench_calls})

@@ -1,0 +1,31 @@
+"""What the Python benchmarks share."""
+
+import statistics
+import sys
+from collections.abc import Callable, Mapping, Sequence
+
+REPEATS = 5
+
+_missed: list[str] = []
+
+
+def medians(contenders: Mapping[str, Callable[[], Sequence[float]]]) -> dict[str, list[float]]:
+    """They take turns, so that the host's noise hits them alike. The first round is the warm-up."""
+    rounds = [{name: run() for name, run in contenders.items()} for _ in range(REPEATS + 1)]
+    return {
+        name: [statistics.median(row) for row in zip(*(r[name] for r in rounds[1:]), strict=True)]
+        for name in contenders
+    }
+
+
+def judge(what: str, figure: float, holds: bool, *, is_goal: bool = False) -> None:
+    verdict = "met" if holds else "missed" if is_goal else "MISSED"
+    print(f"    {'goal' if is_goal else 'must'}, {what}: {figure:.3f}, {verdict}")
+    if not holds and not is_goal:
+        _missed.append(what)
+
+
+def run_named(benchmarks: Mapping[str, Callable[[], None]]) -> None:
+    for name in sys.argv[1:]:
+        benchmarks[name]()
+    sys.exit(bool(_missed))

@@ -1,0 +1,47 @@
+/*
+ * Lazy records, for a framework that may name a stream before it enqueues the work, as PyTorch
+ * does. A named stream is recorded when the block is freed, so it must live until then.
+ *
+ * SPDX-License-Identifier: MIT
+ */
+#ifndef PINPOOL_LAZY_H
+#define PINPOOL_LAZY_H
+
+#include <pinpool.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A stream that any thread can record on. */
+typedef struct pinpool_device_stream {
+    struct CUstream_st *stream; /* NULL is the legacy stream, however the caller is compiled */
+    int64_t device;             /* whose legacy stream is meant; unused for other streams */
+} pinpool_device_stream;
+
+/* As pinpool_alloc, for a block that only pinpool_lazy_free may free. */
+PINPOOL_API pinpool_status pinpool_lazy_alloc(pinpool_pool *pool, size_t size, void **ptr);
+
+/*
+ * Says that work on stream uses the block around ptr, until that is freed. It records at once, as
+ * pinpool_record does, under capture, on a per-thread stream, and for a block that is not from
+ * pinpool_lazy_alloc. Accepts NULL.
+ */
+PINPOOL_API pinpool_status pinpool_lazy_record(const void *ptr, pinpool_device_stream stream);
+
+/*
+ * Records on the streams named for the block, and on count more, and frees it. Any block will do.
+ * If one of them is capturing now, the record and the free are put off until a pinpool_lazy_flush
+ * after that capture. This makes CUDA calls, so it is not for a host function. Accepts NULL.
+ */
+PINPOOL_API pinpool_status pinpool_lazy_free(void *ptr, const pinpool_device_stream *more,
+                                             size_t count);
+
+/* Finishes the frees that were put off, where it can. pinpool_lazy_alloc and _free call it too. */
+PINPOOL_API void pinpool_lazy_flush(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,193 @@
+/* Blocks, and the calls on addresses. */
+#include "native.h"
+
+#include <pinpool/lazy.h>
+#include <pinpool/stage.h>
+
+/* The stable ABI lists the buffer protocol from 3.11 on. Python 3.10 has the same, unlisted. */
+#ifndef Py_bf_getbuffer
+#define Py_bf_getbuffer 1
+#endif
+int fill_buffer_info(void *view, PyObject *exporter, void *address, Py_ssize_t size, int read_only,
+                     int flags) __asm__("PyBuffer_FillInfo");
+int get_buffer(PyObject *exporter, void *view, int flags) __asm__("PyObject_GetBuffer");
+void release_buffer(void *view) __asm__("PyBuffer_Release");
+struct buffer_view {
+    void *address;
+    void *rest[9];
+};
+
+/* Below this, a batch may still be in the CPU's cache when it is read. */
+#define MIN_UNCACHED_BATCH ((size_t)4 << 20)
+
+struct block *new_block(PyObject *type, PyObject *owner, PyObject *returned)
+{
+    if (!PyType_Check(type) ||
+        !PyType_IsSubtype((PyTypeObject *)type, (PyTypeObject *)block_type)) {
+        PyErr_SetString(PyExc_TypeError, "not a kind of block");
+        return NULL;
+    }
+    struct block *block = (struct block *)PyType_GenericAlloc((PyTypeObject *)type, 0);
+    if (block) {
+        block->owner = Py_NewRef(owner);
+        block->returned = returned == Py_None ? NULL : Py_NewRef(returned);
+    }
+    return block;
+}
+
+PyObject *block_or_raise(struct block *block, pinpool_status status)
+{
+    if (status == PINPOOL_OK)
+        return &block->base;
+    (void)result_of(status);
+    Py_DECREF(&block->base);
+    return NULL;
+}
+
+/* If the set cannot take it, the block leaks, which is safe. */
+static void hand_back(const struct block *block)
+{
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *address = PyLong_FromVoidPtr(block->address);
+    if (address)
+        (void)PySet_Add(block->returned, address);
+    Py_XDECREF(address);
+    PyErr_Restore(type, value, traceback);
+}
+
+/* Runs no Python code before the memory is dealt with, so Ctrl-C cannot come between. */
+static void destroy(PyObject *object)
+{
+    struct block *block = (struct block *)object;
+    PyTypeObject *type = Py_TYPE(object);
+    if (!block->returned)
+        (void)pinpool_free(block->address);
+    else if (block->address)
+        hand_back(block);
+    Py_XDECREF(block->returned);
+    Py_XDECREF(block->owner);
+    (__extension__(freefunc) PyType_GetSlot(type, Py_tp_free))(object);
+    Py_DECREF(type);
+}
+
+static int export(PyObject *object, void *view, int flags)
+{
+    static char nothing;
+    const struct block *block = (struct block *)object;
+    return fill_buffer_info(view, object, block->address ? block->address : &nothing,
+                            (Py_ssize_t)block->size, 0, flags);
+}
+
+static Py_ssize_t length(PyObject *object)
+{
+    return (Py_ssize_t)((struct block *)object)->size;
+}
+
+static PyObject *get_address(PyObject *object, void *unused)
+{
+    (void)unused;
+    return PyLong_FromVoidPtr(((struct block *)object)->address);
+}
+
+static PyGetSetDef properties[] = {
+    {"address", get_address, NULL, "The address of the first byte.", NULL}, {0}};
+
+static PyType_Slot slots[] = {
+    {Py_tp_dealloc, __extension__(void *) destroy},
+    {Py_bf_getbuffer, __extension__(void *) export},
+    {Py_mp_length, __extension__(void *) length},
+    {Py_tp_getset, properties},
+    {0},
+};
+
+PyType_Spec block_spec = {
+    .name = "pinpool._native.Block",
+    .basicsize = sizeof(struct block),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .slots = slots,
+};
+
+/* Of the first element, whatever the layout. */
+FUNCTION(address_of)
+{
+    enum { ANY_STRIDES = 0x18 };
+    PyObject *object;
+    struct buffer_view view;
+    if (!PyArg_ParseTuple(args, "O", &object) || get_buffer(object, &view, ANY_STRIDES) != 0)
+        return NULL;
+    PyObject *address = PyLong_FromVoidPtr(view.address);
+    release_buffer(&view);
+    return address;
+}
+
+FUNCTION(record)
+{
+    void *address, *stream;
+    pinpool_status status;
+    if (!PyArg_ParseTuple(args, "O&O&", as_address, &address, as_address, &stream))
+        return NULL;
+    WAITING(NULL, status = pinpool_record(address, stream));
+    return result_of(status);
+}
+
+FUNCTION(wait_for_uses)
+{
+    void *address;
+    long long timeout_ms;
+    pinpool_status status;
+    if (!PyArg_ParseTuple(args, "O&L", as_address, &address, &timeout_ms))
+        return NULL;
+    WAITING(NULL, status = pinpool_wait(address, timeout_ms));
+    return result_of(status);
+}
+
+/* The streams are packed as pinpool_device_stream. */
+FUNCTION(free_after)
+{
+    void *address;
+    const char *streams;
+    Py_ssize_t size;
+    pinpool_status status;
+    if (!PyArg_ParseTuple(args, "O&y#", as_address, &address, &streams, &size))
+        return NULL;
+    size_t count = (size_t)size / sizeof(pinpool_device_stream);
+    WAITING(NULL, status = pinpool_lazy_free(address, (const void *)streams, count));
+    return result_of(status);
+}
+
+/* Copies size bytes from each of the sources, one after the other. */
+FUNCTION(gather)
+{
+    char *target;
+    PyObject *sources;
+    size_t size;
+    if (!PyArg_ParseTuple(args, "O&O!O&", as_address, &target, &PyList_Type, &sources, as_size,
+                          &size))
+        return NULL;
+    size_t count = size ? (size_t)PyList_Size(sources) : 0;
+    for (size_t i = 0; i < count; i++, target += size) {
+        void *source;
+        if (!as_address(PyList_GetItem(sources, (Py_ssize_t)i), &source))
+            return NULL;
+        if (count * size < MIN_UNCACHED_BATCH)
+            memcpy(target, source, size);
+        else
+            pinpool_fill(target, source, size);
+    }
+    Py_RETURN_NONE;
+}
+
+FUNCTION(read_bytes)
+{
+    char *address;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "O&n", as_address, &address, &size))
+        return NULL;
+    return PyBytes_FromStringAndSize(address, size);
+}
+
+PyMethodDef block_functions[] = {
+    ENTRY(address_of), ENTRY(record), ENTRY(wait_for_uses), ENTRY(free_after), ENTRY(gather),
+    ENTRY(read_bytes), {0},
+};

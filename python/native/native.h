@@ -1,0 +1,73 @@
+/* What the files of pinpool._native share. It only converts: the decisions are libpinpool's. */
+#ifndef PINPOOL_NATIVE_H
+#define PINPOOL_NATIVE_H
+
+#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+
+#include <pinpool.h>
+#include <stdbool.h>
+
+/* A pool, a channel or a producer. Its fields are the GIL's to guard. */
+struct handle {
+    PyObject base;
+    void *pointer; /* NULL once it is closed, and for the default pool, which C code may replace */
+    bool is_default;
+    size_t calls; /* that are using it without the GIL */
+};
+
+/* Bytes with the buffer protocol. */
+struct block {
+    PyObject base;
+    void *address;
+    size_t size;
+    PyObject *owner;    /* kept alive */
+    PyObject *returned; /* a set that gets the address at the end; if NULL, the block is freed */
+};
+
+extern PyObject *handle_type;
+extern PyObject *block_type;
+extern PyType_Spec handle_spec;
+extern PyType_Spec block_spec;
+extern PyMethodDef block_functions[];
+extern PyMethodDef pool_functions[];
+extern PyMethodDef channel_functions[];
+
+/* Converters for "O&". The first also refuses a closed handle. */
+int as_open_handle(PyObject *object, void *handle);
+int as_handle(PyObject *object, void *handle);
+int as_address(PyObject *object, void *address);
+int as_size(PyObject *object, void *size);
+
+/* An empty block, made before its memory so that nothing can fail in between. */
+struct block *new_block(PyObject *type, PyObject *owner, PyObject *returned);
+/* Gives the block, or drops it and raises. */
+PyObject *block_or_raise(struct block *block, pinpool_status status);
+
+/* Gives None, or raises. */
+PyObject *result_of(pinpool_status status);
+PyObject *stats_or_raise(const pinpool_stats *stats, pinpool_status status);
+/* Takes the pointer out for its destruction. NULL if it is closed, or, with an error set, busy. */
+void *detach(struct handle *handle);
+pinpool_pool *pool_of(const struct handle *handle);
+
+PyThreadState *begin_waiting(struct handle *handle);
+void end_waiting(struct handle *handle, PyThreadState *state);
+
+/* Runs a call without the GIL, and with Ctrl-C answered. handle may be NULL. */
+#define WAITING(handle, statement)                                                                 \
+    do {                                                                                           \
+        PyThreadState *state_ = begin_waiting(handle);                                             \
+        statement;                                                                                 \
+        end_waiting(handle, state_);                                                               \
+    } while (0)
+
+#define FUNCTION(name)                                                                             \
+    static PyObject *name(PyObject *module __attribute__((unused)), PyObject *args)
+#define ENTRY(name)                                                                                \
+    {                                                                                              \
+#name, name, METH_VARARGS, NULL                                                            \
+    }
+
+#endif

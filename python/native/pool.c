@@ -1,0 +1,197 @@
+/* The calls on a pool. */
+#include "native.h"
+
+#include <pinpool/stage.h>
+
+FUNCTION(open_pool)
+{
+    struct handle *handle;
+    const char *options;
+    int is_default;
+    if (!PyArg_ParseTuple(args, "O&zp", as_handle, &handle, &options, &is_default))
+        return NULL;
+    pinpool_pool *pool;
+    pinpool_status status;
+    WAITING(NULL, status = (is_default ? pinpool_default : pinpool_create)(options, &pool));
+    if (status == PINPOOL_OK) {
+        handle->is_default = is_default;
+        handle->pointer = is_default ? NULL : pool;
+    }
+    return result_of(status);
+}
+
+FUNCTION(close_pool)
+{
+    struct handle *handle;
+    if (!PyArg_ParseTuple(args, "O&", as_handle, &handle))
+        return NULL;
+    pinpool_pool *pool = detach(handle);
+    if (PyErr_Occurred())
+        return NULL;
+    pinpool_status status;
+    WAITING(handle, status = pinpool_destroy(pool));
+    if (status == PINPOOL_ERR_BUSY || status == PINPOOL_ERR_FORKED)
+        handle->pointer = pool;
+    return result_of(status);
+}
+
+FUNCTION(alloc)
+{
+    struct handle *handle;
+    PyObject *type;
+    size_t size, alignment;
+    long long timeout_ms;
+    if (!PyArg_ParseTuple(args, "O&OO&O&L", as_open_handle, &handle, &type, as_size, &size, as_size,
+                          &alignment, &timeout_ms))
+        return NULL;
+    struct block *block = new_block(type, &handle->base, Py_None);
+    if (!block)
+        return NULL;
+    pinpool_pool *pool = pool_of(handle);
+    pinpool_status status;
+    block->size = size;
+    WAITING(handle, status = pinpool_alloc_ex(pool, size, alignment, timeout_ms, &block->address));
+    return block_or_raise(block, status);
+}
+
+PyObject *stats_or_raise(const pinpool_stats *stats, pinpool_status status)
+{
+    if (status != PINPOOL_OK)
+        return result_of(status);
+    return PyBytes_FromStringAndSize((const char *)stats, sizeof *stats);
+}
+
+FUNCTION(pool_stats)
+{
+    struct handle *handle;
+    if (!PyArg_ParseTuple(args, "O&", as_open_handle, &handle))
+        return NULL;
+    pinpool_pool *pool = pool_of(handle);
+    pinpool_stats stats;
+    pinpool_status status;
+    WAITING(handle, status = pinpool_get_stats(pool, &stats, sizeof stats));
+    return stats_or_raise(&stats, status);
+}
+
+static PyObject *call_with_size(PyObject *args, pinpool_status (*call)(pinpool_pool *, size_t))
+{
+    struct handle *handle;
+    size_t size;
+    if (!PyArg_ParseTuple(args, "O&O&", as_open_handle, &handle, as_size, &size))
+        return NULL;
+    pinpool_pool *pool = pool_of(handle);
+    pinpool_status status;
+    WAITING(handle, status = call(pool, size));
+    return result_of(status);
+}
+
+static PyObject *call_plainly(PyObject *args, pinpool_status (*call)(pinpool_pool *))
+{
+    struct handle *handle;
+    if (!PyArg_ParseTuple(args, "O&", as_open_handle, &handle))
+        return NULL;
+    pinpool_pool *pool = pool_of(handle);
+    pinpool_status status;
+    WAITING(handle, status = call(pool));
+    return result_of(status);
+}
+
+FUNCTION(reserve)
+{
+    return call_with_size(args, pinpool_reserve);
+}
+
+FUNCTION(trim)
+{
+    return call_with_size(args, pinpool_trim);
+}
+
+FUNCTION(reset_peak)
+{
+    return call_plainly(args, pinpool_reset_peak);
+}
+
+FUNCTION(cancel_waits)
+{
+    return call_plainly(args, pinpool_cancel_waits);
+}
+
+static PyObject *stage(PyObject *args, pinpool_status (*copy)(pinpool_pool *, void *, const void *,
+                                                              size_t, struct CUstream_st *))
+{
+    struct handle *handle;
+    void *target, *source, *stream;
+    size_t size;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&", as_open_handle, &handle, as_address, &target,
+                          as_address, &source, as_size, &size, as_address, &stream))
+        return NULL;
+    pinpool_pool *pool = pool_of(handle);
+    pinpool_status status;
+    WAITING(handle, status = copy(pool, target, source, size, stream));
+    return result_of(status);
+}
+
+FUNCTION(upload)
+{
+    return stage(args, pinpool_upload);
+}
+
+FUNCTION(download)
+{
+    return stage(args, pinpool_download);
+}
+
+FUNCTION(upload_file)
+{
+    struct handle *handle;
+    void *device, *stream;
+    int file, direct;
+    size_t offset, size;
+    if (!PyArg_ParseTuple(args, "O&O&iO&O&pO&", as_open_handle, &handle, as_address, &device, &file,
+                          as_size, &offset, as_size, &size, &direct, as_address, &stream))
+        return NULL;
+    pinpool_pool *pool = pool_of(handle);
+    unsigned flags = direct ? PINPOOL_READ_DIRECT : 0;
+    pinpool_status status;
+    WAITING(handle,
+            status = pinpool_upload_file(pool, device, file, offset, size, flags, stream, NULL));
+    return result_of(status);
+}
+
+FUNCTION(record_fence)
+{
+    struct handle *handle;
+    void *stream;
+    if (!PyArg_ParseTuple(args, "O&O&", as_open_handle, &handle, as_address, &stream))
+        return NULL;
+    pinpool_pool *pool = pool_of(handle);
+    pinpool_fence fence;
+    pinpool_status status;
+    WAITING(handle, status = pinpool_fence_record(pool, stream, &fence));
+    return status == PINPOOL_OK ? Py_BuildValue("KK", fence.timeline, fence.position)
+                                : result_of(status);
+}
+
+/* True unless the stream is known to be on its way there. */
+FUNCTION(fence_is_over)
+{
+    struct handle *handle;
+    pinpool_fence fence;
+    if (!PyArg_ParseTuple(args, "O&(KK)", as_open_handle, &handle, &fence.timeline,
+                          &fence.position))
+        return NULL;
+    pinpool_pool *pool = pool_of(handle);
+    pinpool_status status;
+    WAITING(handle, status = pinpool_fence_query(pool, fence));
+    return PyBool_FromLong(status != PINPOOL_ERR_TIMEOUT);
+}
+
+PyMethodDef pool_functions[] = {
+    ENTRY(open_pool),     ENTRY(close_pool),
+    ENTRY(alloc),         ENTRY(pool_stats),
+    ENTRY(reserve),       ENTRY(trim),
+    ENTRY(reset_peak),    ENTRY(cancel_waits),
+    ENTRY(upload),        ENTRY(download),
+    ENTRY(upload_file),   ENTRY(record_fence),
+    ENTRY(fence_is_over), {0},
+};

@@ -1,0 +1,206 @@
+"""Pools and their buffers."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
+from typing import IO, TYPE_CHECKING, Any, NoReturn, SupportsIndex
+
+from pinpool import _interop, _native
+from pinpool._errors import InvalidError
+from pinpool._lifetime import Resource, await_pending, close_lingering
+from pinpool._stats import Stats, unpack_stats
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+Option = str | int | float | bool
+
+_WAIT_FOREVER = -1
+_WAIT_DEFAULT = -2
+
+
+def _milliseconds(timeout: float | None) -> int:
+    if timeout is None:
+        return _WAIT_DEFAULT
+    if not timeout >= 0:
+        raise InvalidError(f"timeout is {timeout!r}; it accepts None, or 0 or more seconds")
+    return _WAIT_FOREVER if timeout > 1e12 else math.ceil(timeout * 1000)
+
+
+def option_text(options: str | None, more: Mapping[str, Option]) -> str | None:
+    items = [] if options is None else [options]
+    for key, value in more.items():
+        text = ("on" if value else "off") if isinstance(value, bool) else str(value)
+        if set(key + text) & set(",;\n\r"):
+            raise InvalidError(f"{key}={value!r} is more than one option")
+        items.append(f"{key}={text}")
+    return ",".join(items) if items else None
+
+
+def record(memory: object, stream: object) -> None:
+    """Says that the work enqueued on stream so far uses the block that memory lies in.
+
+    Call it after enqueuing. memory is a Buffer, an array, a tensor, any view of one, or an address.
+    """
+    with _interop.entered(stream) as handle:
+        _native.record(_interop.address_in(memory), handle)
+
+
+def wait(memory: object, timeout: float | None = None) -> None:
+    """Waits until the recorded uses of the block that memory lies in have completed."""
+    _native.wait_for_uses(_interop.address_in(memory), _milliseconds(timeout))
+
+
+class Buffer(_native.Block):
+    """A block of a pool, with the buffer protocol. It is freed when it and its views are gone."""
+
+    __slots__ = ("__weakref__",)
+
+    def record(self, stream: object) -> None:
+        """Says that the work enqueued on stream so far uses this buffer."""
+        record(self.address, stream)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Waits until the recorded uses have completed."""
+        wait(self.address, timeout)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Buffer cannot be copied or pickled; bytes(buffer) can")
+
+    def __repr__(self) -> str:
+        return f"<pinpool.Buffer of {len(self)} bytes at {self.address:#x}>"
+
+
+class Pool(Resource):
+    """A pool of its own, such as Pool("max_pinned=4G") or Pool(max_pinned="4G", debug=True)."""
+
+    def __init__(self, options: str | None = None, /, **more: Option) -> None:
+        close_lingering()
+        _native.open_pool(self, option_text(options, more), False)
+
+    def alloc(self, size: int, *, alignment: int = 0, timeout: float | None = None) -> Buffer:
+        """Gives size bytes that the CPU may write at once.
+
+        At the budget it waits for pending blocks, if they can make room. With a timeout, in
+        seconds or math.inf, it also waits for other threads' frees.
+        """
+        return _native.alloc(self, Buffer, size, alignment, _milliseconds(timeout))
+
+    def empty(
+        self,
+        shape: SupportsIndex | Iterable[SupportsIndex],
+        dtype: DTypeLike = float,
+        *,
+        timeout: float | None = None,
+    ) -> NDArray[Any]:
+        """As numpy.empty, in a block of this pool."""
+        import numpy
+
+        kind = numpy.dtype(dtype)
+        if kind.hasobject or not kind.itemsize:
+            raise InvalidError(f"{kind} is not a type of plain bytes with a size")
+        try:
+            lengths = [operator.index(shape)]  # type: ignore[arg-type]
+        except TypeError:
+            lengths = [operator.index(length) for length in shape]  # type: ignore[union-attr]
+        if any(length < 0 for length in lengths):
+            raise InvalidError(f"the shape {shape} has a negative length")
+        buffer = self.alloc(math.prod(lengths) * kind.itemsize, timeout=timeout)
+        return numpy.ndarray(lengths, kind, buffer)
+
+    def upload(self, device: object, host: object, stream: object = None) -> None:
+        """Copies host's bytes to device, on stream. When it returns, host may be changed.
+
+        Without a stream it takes the current one of device's library, or else the default stream.
+        """
+        source = _interop.host_span(host, writable=False)
+        target = _interop.device_span(device, writable=True)
+        size = _common_size(source, target)
+        with _interop.entered(_interop.stream_of(device) if stream is None else stream) as handle:
+            _native.upload(self, target.address, source.address, size, handle)
+
+    def download(self, host: object, device: object, stream: object = None) -> None:
+        """Copies device's bytes to host, after stream's earlier work, and returns when done."""
+        target = _interop.host_span(host, writable=True)
+        source = _interop.device_span(device, writable=False)
+        size = _common_size(target, source)
+        with _interop.entered(_interop.stream_of(device) if stream is None else stream) as handle:
+            _native.download(self, target.address, source.address, size, handle)
+
+    def upload_file(
+        self,
+        device: object,
+        file: str | os.PathLike[str] | int | IO[bytes],
+        stream: object = None,
+        *,
+        offset: int = 0,
+        size: int | None = None,
+        direct: bool = False,
+    ) -> None:
+        """Fills device, or size bytes of it, from a file. direct bypasses the page cache."""
+        target = _interop.device_span(device, writable=True)
+        size = target.size if size is None else size
+        if size is None:
+            raise InvalidError("a bare address needs a size")
+        if target.size is not None and size > target.size:
+            raise InvalidError(f"{size} bytes do not fit in the device's {target.size}")
+        with ExitStack() as stack:
+            if isinstance(file, str | os.PathLike):
+                file = stack.enter_context(open(file, "rb", buffering=0))
+            descriptor = file if isinstance(file, int) else file.fileno()
+            stream = _interop.stream_of(device) if stream is None else stream
+            handle = stack.enter_context(_interop.entered(stream))
+            _native.upload_file(self, target.address, descriptor, offset, size, direct, handle)
+
+    def stats(self) -> Stats:
+        """Retires completed uses, and gives the pool's figures."""
+        return unpack_stats(_native.pool_stats(self))
+
+    def reserve(self, size: int) -> None:
+        """Raises the reserve to size bytes: pins what it lacks now, and keeps it."""
+        _native.reserve(self, size)
+
+    def trim(self, keep_bytes: int = 0) -> None:
+        """Unpins idle memory beyond keep_bytes. Except on vmm, that waits for the whole GPU."""
+        close_lingering()
+        _native.trim(self, keep_bytes)
+
+    def reset_peak(self) -> None:
+        """Sets peak_pinned_bytes to pinned_bytes."""
+        _native.reset_peak(self)
+
+    def cancel_waits(self) -> None:
+        """Makes the calls that are waiting on this pool now raise CancelledError."""
+        _native.cancel_waits(self)
+
+    def close(self) -> None:
+        """Waits for pending blocks and unpins everything. While a buffer lives: BusyError."""
+        with suppress(InvalidError):  # closed already
+            await_pending(self.stats)
+        _native.close_pool(self)
+
+
+def _common_size(host: _interop.Span, device: _interop.Span) -> int:
+    if device.size not in (None, host.size):
+        raise InvalidError(f"the host has {host.size} bytes, and the device {device.size}")
+    return host.size or 0
+
+
+class _DefaultPool(Pool):
+    def __init__(self, options: str | None) -> None:
+        _native.open_pool(self, options, True)
+
+    def close(self) -> None:
+        raise InvalidError("the default pool is the whole process's; trim it instead")
+
+
+def default_pool(options: str | None = None, /, **more: Option) -> Pool:
+    """The process's own pool, which C code, PyTorch and CuPy share. PINPOOL_CONF wins over options.
+
+    Once it exists, options that differ from its own raise BusyError.
+    """
+    return _DefaultPool(option_text(options, more))

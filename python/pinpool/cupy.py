@@ -1,0 +1,42 @@
+"""CuPy on pinpool."""
+
+from typing import Any
+
+import cupy
+
+from pinpool._errors import BudgetError, NoMemoryError
+from pinpool._pool import Buffer, Option, default_pool, option_text
+
+__all__ = ["install"]
+
+_CUDA_ERROR_MEMORY_ALLOCATION = 2
+
+
+class _Memory(cupy.cuda.PinnedMemory):  # type: ignore[misc]
+    """CuPy keeps this alive until its own copies have completed, so there is nothing to record."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self.ptr = buffer.address
+        self.size = len(buffer)
+
+    def __del__(self) -> None:
+        """Keeps the base class from calling cudaFreeHost."""
+
+
+def _allocate(size: int) -> Any:
+    try:
+        buffer = default_pool().alloc(size)
+    except (BudgetError, NoMemoryError) as error:
+        # This is the error on which CuPy falls back to a synchronous copy.
+        refusal = cupy.cuda.runtime.CUDARuntimeError(_CUDA_ERROR_MEMORY_ALLOCATION)
+        refusal.args = (f"pinpool: {error}",)
+        raise refusal from error
+    return cupy.cuda.PinnedMemoryPointer(_Memory(buffer), 0)
+
+
+def install(options: str | None = None, /, **more: Option) -> None:
+    """Makes CuPy take its pinned memory from the default pool, which options may set up."""
+    if (text := option_text(options, more)) is not None:
+        default_pool(text)
+    cupy.cuda.set_pinned_memory_allocator(_allocate)

@@ -1,0 +1,189 @@
+"""The stock iterators, with their order, seeds and errors, and another way for batches."""
+
+# mypy: allow-untyped-calls
+import copy
+import queue
+from collections import deque
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+from torch.utils.data import _utils, dataloader
+
+from pinpool.torch import _channel, _collate, _streams
+from pinpool.torch._parcel import Delivery
+from pinpool.torch._supply import pool_for
+from pinpool.torch._upload import Upload, side_stream
+from pinpool.torch._worker import Packer
+
+if TYPE_CHECKING:
+    from pinpool.torch._loader import DataLoader
+
+# Beside those in the workers' hands: the new one, the user's, those that the GPU lags by, a spare.
+_BATCHES_WITH_CONSUMER = 3 + _streams.BATCHES_AHEAD
+_NOTICE_BYTES = 128
+
+
+def _stand_in(loader: "DataLoader[Any]", **changes: Any) -> Any:
+    """What the stock iterator is shown. It pins nothing, but still warns if there is no GPU."""
+    shown = copy.copy(loader)
+    vars(shown).update(changes, pin_memory=loader.pin_memory and not torch.cuda.is_available())
+    return shown
+
+
+class SingleProcessIterator(dataloader._SingleProcessDataLoaderIter):
+    """For a loader that pins. Reading ahead would change who gets which random number.
+
+    So it never does; a copy still overlaps the GPU's earlier steps.
+    """
+
+    def __init__(self, loader: "DataLoader[Any]") -> None:
+        self._device = loader._gpu()
+        self._pacer = _streams.Pacer(pool_for(pinned=True)) if self._device else None
+        self._is_ours = loader.collate_fn is dataloader.default_collate
+        direct = self._is_ours and _collate.has_stock_stacking()
+        collate = _collate.collate_pinned if direct else loader.collate_fn
+        super().__init__(_stand_in(loader, collate_fn=collate))
+
+    def _next_data(self) -> Any:
+        if not (self._device and self._pacer):
+            return _utils.pin_memory.pin_memory(super()._next_data())
+        self._pacer.step(self._device)
+        return Upload(super()._next_data(), self._device, is_ours=self._is_ours).finish()
+
+
+class _PeekableQueue:
+    """Shows what has arrived, and leaves the stock iterator to take it in its own time."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self.arrived: deque[Any] = deque()
+        self._failure: Exception | None = None
+
+    def take_in(self) -> None:
+        try:
+            while not self._failure:
+                self.arrived.append(self._source.get(block=False))
+        except queue.Empty:
+            pass
+        except Exception as error:
+            self._failure = error.with_traceback(None)
+
+    def get(self, timeout: float) -> Any:
+        if self.arrived:
+            return self.arrived.popleft()
+        if self._failure:
+            try:
+                raise self._failure
+            finally:
+                self._failure = None
+        return self._source.get(timeout=timeout)
+
+
+class MultiProcessIterator(dataloader._MultiProcessingDataLoaderIter):
+    def __init__(self, loader: "DataLoader[Any]") -> None:
+        self._shutdown = True  # until the stock iterator has something to shut down
+        context = loader.multiprocessing_context or torch.multiprocessing
+        self._notice = context.RawArray("c", _NOTICE_BYTES)
+        self._supply = loader._supply
+        self._channel: _channel.Channel | None = None
+        # Outgrown channels, each with the first task that cannot have been told of it.
+        self._outgrown: list[tuple[_channel.Channel, int]] = []
+        self._largest_batch = 0
+        self._send_idx = 0
+        self._prepare(loader)
+        packer = Packer(loader.collate_fn, self._notice, shares_memory=not loader._pins())
+        super().__init__(_stand_in(loader, collate_fn=packer))
+        self._peekable = _PeekableQueue(self._data_queue)
+        self._data_queue = self._peekable  # type: ignore[assignment]
+
+    def _prepare(self, loader: "DataLoader[Any]") -> None:
+        self._device = loader._gpu()
+        self._pins = loader._pins()
+        self._pacer = _streams.Pacer(pool_for(pinned=True)) if self._pins else None
+        self._supply.prepare(loader.channel_size, self._device, pinned=self._pins)
+        self._announce_channel()
+
+    def _announce_channel(self) -> None:
+        if self._supply.channel is self._channel:
+            return
+        if self._channel:
+            self._outgrown.append((self._channel, self._send_idx))
+        self._channel = self._supply.channel
+        self._notice.value = self._channel.address if self._channel else b""
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        if not first_iter:
+            self._prepare(loader)
+        super()._reset(loader, first_iter)
+        self._outgrown.clear()  # a reset takes in all that was under way
+
+    def _try_put_index(self) -> None:
+        if self._channel:
+            self._channel.sweep()
+        super()._try_put_index()
+
+    def _next_data(self) -> Any:
+        if self._pacer and self._channel:
+            self._channel.sweep()
+        if self._pacer:
+            self._pacer.step(self._device)
+        delivery: Delivery = super()._next_data()
+        self._follow_size(delivery)
+        if self._device:
+            batch = self._start_upload(delivery, self._device).finish()
+            self._prefetch(self._device)
+            return batch
+        return _utils.pin_memory.pin_memory(delivery.batch) if self._pins else delivery.batch
+
+    def _follow_size(self, delivery: Delivery) -> None:
+        if delivery.needed_bytes > self._largest_batch:
+            self._largest_batch = delivery.needed_bytes
+            self._supply.make_room(self._largest_batch, self._batches_at_once())
+        self._announce_channel()
+        self._outgrown = [pair for pair in self._outgrown if pair[1] > self._rcvd_idx]
+        if delivery.found_no_room and delivery.address == self._notice.value:
+            self._supply.warn_once(delivery.needed_bytes)
+
+    def _batches_at_once(self) -> int:
+        batches = (self._prefetch_factor or 0) * self._num_workers + _BATCHES_WITH_CONSUMER
+        with suppress(TypeError, NotImplementedError):  # a sampler need not know its length
+            return min(batches, len(self) + _BATCHES_WITH_CONSUMER)
+        return batches
+
+    @staticmethod
+    def _start_upload(delivery: Delivery, device: torch.device) -> Upload:
+        if delivery.upload is None:
+            delivery.upload = Upload(delivery.batch, device, is_ours=True)
+            delivery.batch = None
+            # The blocks that died just now were never in the user's hands.
+            if channel := _channel.by_address.get(delivery.address):
+                channel.free_returned(delivery.blocks, _streams.packed(side_stream(device)))
+        upload: Upload = delivery.upload
+        return upload
+
+    def _prefetch(self, device: torch.device) -> None:
+        """Starts the next batch's copy if it is here, and leaves the sampler where it is."""
+        self._peekable.take_in()
+        here = dict(self._peekable.arrived)
+        here.update({index: task[1] for index, task in self._task_info.items() if len(task) == 2})
+        deliveries = {index: data for index, data in here.items() if isinstance(data, Delivery)}
+        if deliveries:
+            with suppress(Exception):  # it comes again in that batch's own turn
+                self._start_upload(deliveries[min(deliveries)], device)
+
+    def _shutdown_workers(self) -> None:
+        was_running = not self._shutdown
+        super()._shutdown_workers()
+        if not (was_running and self._shutdown and hasattr(self, "_peekable")):
+            return
+        self._task_info.clear()
+        self._peekable.arrived.clear()
+        for worker in self._workers:
+            worker.join(_utils.MP_STATUS_CHECK_INTERVAL)  # or it could still make a token
+            for channel in filter(None, [self._channel, *(pair[0] for pair in self._outgrown)]):
+                channel.discard(cast(int, worker.pid))
+        if self._channel:
+            self._channel.sweep()
+        self._outgrown.clear()
+        self._channel = None

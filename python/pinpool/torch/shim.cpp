@@ -1,0 +1,298 @@
+// PyTorch's host allocator on the default pool. install() compiles this; it needs no CUDA header.
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <pinpool/lazy.h>
+#include <torch/headeronly/version.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <mutex>
+#include <string>
+
+namespace
+{
+
+// A c10 Stat that takes no lock.
+class Tally
+{
+  public:
+    void add(int64_t amount)
+    {
+        int64_t now = current += amount;
+        allocated += amount;
+        for (int64_t seen = peak; seen < now && !peak.compare_exchange_weak(seen, now);) {
+        }
+    }
+
+    void remove(int64_t amount)
+    {
+        current -= amount;
+    }
+
+    // For what the pool counts itself.
+    void catch_up(uint64_t ever, uint64_t now)
+    {
+        add(static_cast<int64_t>(ever) - allocated);
+        current = static_cast<int64_t>(now);
+    }
+
+    void reset_peak()
+    {
+        peak = current.load();
+    }
+
+    void reset_accumulated()
+    {
+        allocated_at_reset = allocated.load();
+        freed_at_reset = allocated - current;
+    }
+
+    void add_to(at::Stat &stat) const
+    {
+        stat.current += current;
+        stat.peak += peak;
+        stat.allocated += allocated - allocated_at_reset;
+        stat.freed += allocated - current - freed_at_reset;
+    }
+
+    std::atomic<int64_t> peak{0};
+
+  private:
+    std::atomic<int64_t> current{0}, allocated{0}, allocated_at_reset{0}, freed_at_reset{0};
+};
+
+Tally active_requests, active_bytes;
+
+void release(void *block)
+{
+    pinpool_block found;
+    if (pinpool_lookup(block, &found, sizeof found) == PINPOOL_OK) {
+        active_requests.remove(1);
+        active_bytes.remove(static_cast<int64_t>(found.size));
+    }
+    (void)pinpool_lazy_free(block, nullptr, 0); // a failure has held the block back
+}
+
+void check(pinpool_status status)
+{
+    TORCH_CHECK_WITH(OutOfMemoryError,
+                     status != PINPOOL_ERR_BUDGET && status != PINPOOL_ERR_NO_MEMORY,
+                     "pinpool: ", pinpool_last_error());
+    TORCH_CHECK(status == PINPOOL_OK, "pinpool: ", pinpool_last_error());
+}
+
+// PyTorch's own allocator keeps the tensors from before, and hears of every graph.
+class Allocator final : public at::HostAllocator
+{
+  public:
+    Allocator(at::HostAllocator *previous, const char *options)
+        : previous(previous), options(options)
+    {
+    }
+
+    at::DataPtr allocate(size_t size) override
+    {
+        if (private_pools_entered > 0)
+            return previous->allocate(size);
+        void *block = nullptr;
+        if (size > 0) {
+            check(pinpool_lazy_alloc(pool(), size, &block));
+            active_requests.add(1);
+            active_bytes.add(static_cast<int64_t>(size));
+        }
+        at::DataPtr pointer{block, block, release, at::kCPU};
+        if (block && captures > 0)
+            hold_if_capturing(block);
+        return pointer;
+    }
+
+    void copy_data(void *to, const void *from, size_t size) const override
+    {
+        default_copy_data(to, from, size);
+    }
+
+    bool record_event(void *address, void *context, c10::Stream stream) override
+    {
+        pinpool_block block;
+        if (pinpool_lookup(address, &block, sizeof block) != PINPOOL_OK)
+            return previous->record_event(address, context, stream);
+        check(record_on(address, stream));
+        return true;
+    }
+
+    void empty_cache() override
+    {
+        previous->empty_cache();
+        pinpool_lazy_flush();
+        if (used)
+            check(pinpool_trim(pool(), 0));
+    }
+
+    at::HostStats get_stats() override
+    {
+        at::HostStats stats = previous->get_stats();
+        std::lock_guard<std::mutex> lock(stats_mutex);
+        read_pool();
+        active_requests.add_to(stats.active_requests);
+        active_bytes.add_to(stats.active_bytes);
+        pins.add_to(stats.allocations);
+        pinned_bytes.add_to(stats.allocated_bytes);
+        stats.num_host_alloc = stats.allocations.allocated;
+        stats.num_host_free = stats.allocations.freed;
+        return stats;
+    }
+
+    void reset_accumulated_stats() override
+    {
+        previous->reset_accumulated_stats();
+        std::lock_guard<std::mutex> lock(stats_mutex);
+        read_pool();
+        for (Tally *tally : {&active_requests, &active_bytes, &pins, &pinned_bytes})
+            tally->reset_accumulated();
+    }
+
+    void reset_peak_stats() override
+    {
+        previous->reset_peak_stats();
+        std::lock_guard<std::mutex> lock(stats_mutex);
+        if (used)
+            check(pinpool_reset_peak(pool()));
+        read_pool();
+        for (Tally *tally : {&active_requests, &active_bytes, &pins})
+            tally->reset_peak();
+    }
+
+    void begin_allocate_to_pool(c10::MempoolId_t id,
+                                std::function<bool(c10::Stream)> filter) override
+    {
+        previous->begin_allocate_to_pool(id, std::move(filter));
+        captures++;
+    }
+
+    void end_allocate_to_pool(c10::MempoolId_t id) override
+    {
+        previous->end_allocate_to_pool(id);
+        captures--;
+        pinpool_lazy_flush();
+    }
+
+    void release_pool(c10::MempoolId_t id) override
+    {
+        previous->release_pool(id);
+    }
+
+#if TORCH_VERSION_MINOR >= 16
+    // A program that asks for a private pool of pinned memory gets PyTorch's.
+    void begin_allocate_current_thread_to_pool(c10::MempoolId_t id) override
+    {
+        previous->begin_allocate_current_thread_to_pool(id);
+        private_pools_entered++;
+    }
+
+    void end_allocate_current_thread_to_pool(c10::MempoolId_t id) override
+    {
+        previous->end_allocate_current_thread_to_pool(id);
+        private_pools_entered--;
+    }
+
+    void create_pool(c10::MempoolId_t id) override
+    {
+        previous->create_pool(id);
+    }
+
+    int get_pool_use_count(c10::MempoolId_t id) override
+    {
+        return previous->get_pool_use_count(id);
+    }
+
+    bool retain_pool(c10::MempoolId_t id) override
+    {
+        return previous->retain_pool(id);
+    }
+
+    bool is_host_mem_pool(c10::MempoolId_t id) override
+    {
+        return previous->is_host_mem_pool(id);
+    }
+#endif
+
+  private:
+    // PyTorch keeps what is allocated under capture for the graph, even if no stream is named.
+    static void hold_if_capturing(void *block)
+    {
+        auto *cuda = c10::impl::getDeviceGuardImpl(at::kCUDA);
+        check(record_on(block, cuda->getStream(cuda->getDevice())));
+    }
+
+    static pinpool_status record_on(const void *address, c10::Stream stream)
+    {
+        auto *handle = static_cast<CUstream_st *>(stream.native_handle());
+        return pinpool_lazy_record(address, {handle, stream.device_index()});
+    }
+
+    // A child that was forked before CUDA began may pin, but not in its parent's pool.
+    pinpool_pool *pool()
+    {
+        pinpool_pool *found = nullptr;
+        pinpool_status status = pinpool_default(nullptr, &found);
+        if (status == PINPOOL_ERR_FORKED)
+            return childs_pool();
+        check(status);
+        if (!used)
+            used = true;
+        return found;
+    }
+
+    pinpool_pool *childs_pool()
+    {
+        pinpool_pool *known = own_pool;
+        pinpool_description description;
+        if (known && pinpool_describe(known, &description, sizeof description) == PINPOOL_OK)
+            return known;
+        const char *conf = std::getenv("PINPOOL_CONF");
+        pinpool_pool *made = nullptr;
+        check(pinpool_create((options + "," + (conf ? conf : "")).c_str(), &made));
+        used = true;
+        if (own_pool.compare_exchange_strong(known, made))
+            return made;
+        (void)pinpool_destroy(made);
+        return known;
+    }
+
+    // Needs the mutex. The pool keeps no peak of its pins, so that one is the highest seen here.
+    void read_pool()
+    {
+        pinpool_stats stats{};
+        pinpool_lazy_flush();
+        if (used)
+            check(pinpool_get_stats(pool(), &stats, sizeof stats));
+        auto peak = pins.peak.load();
+        auto now = stats.pin_calls - std::min(stats.unpin_calls, stats.pin_calls);
+        pins.catch_up(stats.pin_calls, now);
+        pins.peak = std::max(peak, static_cast<int64_t>(now));
+        pinned_bytes.catch_up(stats.total_pinned_bytes, stats.pinned_bytes);
+        pinned_bytes.peak = static_cast<int64_t>(stats.peak_pinned_bytes);
+    }
+
+    at::HostAllocator *const previous;
+    const std::string options;
+    std::atomic<bool> used{false}; // until then, asking for figures must not make the pool
+    std::atomic<int> captures{0};
+    std::atomic<pinpool_pool *> own_pool{nullptr};
+    std::mutex stats_mutex; // guards the next two
+    Tally pins, pinned_bytes;
+    static inline thread_local int private_pools_entered = 0;
+};
+
+} // namespace
+
+// The allocator is never destroyed, because tensors die until the very end of the process.
+extern "C" __attribute__((visibility("default"))) int pinpool_torch_install(const char *options)
+{
+    at::HostAllocator *previous = at::getHostAllocator(at::kCUDA);
+    if (!previous)
+        return 0;
+    auto *allocator = new Allocator(previous, options);
+    at::setHostAllocator(at::kCUDA, allocator, 1);
+    return at::getHostAllocator(at::kCUDA) == allocator;
+}

@@ -1,0 +1,64 @@
+"""install() cannot be undone, so its tests run in a second pass: pytest --installed."""
+
+import gc
+
+import pytest
+
+import pinpool
+import runtime
+
+
+def pytest_addoption(parser):
+    parser.addoption("--installed", action="store_true", help="call pinpool.torch.install() first")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a real GPU")
+    config.addinivalue_line("markers", "installed: runs only with --installed")
+
+
+def pytest_report_header():
+    return "on the SIMULATED runtime" if runtime.SIMULATED else "on the real runtime"
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        needs_shim = item.get_closest_marker("installed") is not None
+        if not config.getoption("--installed"):
+            return not needs_shim
+        return needs_shim or (not runtime.SIMULATED and item.path.name == "test_loader_streams.py")
+
+    items[:] = filter(is_wanted, items)
+    for item in items:
+        if runtime.SIMULATED and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def from_before_install(request):
+    """What PyTorch's own allocator made, for the tests to use up."""
+    if not request.config.getoption("--installed"):
+        return None
+    import torch
+
+    earlier = {}
+    if not runtime.SIMULATED:
+        earlier["tensor"] = torch.full((runtime.MIB,), 5, dtype=torch.uint8).pin_memory()
+        earlier["graph"] = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(earlier["graph"]):
+            torch.ones(1, device="cuda")
+    pinpool.torch.install()
+    return earlier
+
+
+@pytest.fixture
+def pool():
+    made = pinpool.Pool()
+    yield made
+    gc.collect()
+    made.close()
+
+
+@pytest.fixture
+def stream():
+    return runtime.Stream()

@@ -1,0 +1,100 @@
+"""CUDA's runtime through ctypes: the simulator, or the real one."""
+
+import ctypes
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import contextmanager
+from ctypes import byref, c_size_t, c_void_p
+from pathlib import Path
+
+import pinpool
+
+KIB, MIB = 1 << 10, 1 << 20
+PACKAGE = Path(pinpool.__file__).parent
+cudart = ctypes.CDLL("libcudart.so." + (PACKAGE / "lib/cuda-major").read_text().strip())
+libc = ctypes.CDLL(None)
+SIMULATED = hasattr(cudart, "pinpool_sim")
+
+
+def call(name, *arguments):
+    assert getattr(cudart, name)(*arguments) == 0, name
+
+
+def made_by(name, *arguments):
+    result = c_void_p()
+    call(name, byref(result), *arguments)
+    return result.value
+
+
+class Stream:
+    def __init__(self):
+        self.handle = made_by("cudaStreamCreateWithFlags", 1)
+
+    def __cuda_stream__(self):
+        return 0, self.handle
+
+    def synchronize(self):
+        call("cudaStreamSynchronize", c_void_p(self.handle))
+
+    def copy(self, device, address):
+        target, source = c_void_p(device.address), c_void_p(address)
+        call("cudaMemcpyAsync", target, source, c_size_t(device.size), 1, c_void_p(self.handle))
+
+    @contextmanager
+    def capturing(self):
+        """Gives a function that destroys the graph."""
+        graph = c_void_p()
+        call("cudaStreamBeginCapture", c_void_p(self.handle), 0)
+        try:
+            yield lambda: call("cudaGraphDestroy", graph)
+        finally:
+            call("cudaStreamEndCapture", c_void_p(self.handle), byref(graph))
+
+
+@contextmanager
+def stopped(handle):
+    """Holds the stream until the end of the with statement, and then lets it finish."""
+    semaphore = ctypes.create_string_buffer(64)
+    libc.sem_init(semaphore, 0, 0)
+    call("cudaLaunchHostFunc", c_void_p(handle), libc.sem_wait, semaphore)
+    try:
+        yield
+    finally:
+        libc.sem_post(semaphore)
+        call("cudaStreamSynchronize", c_void_p(handle))
+
+
+class DeviceArray:
+    def __init__(self, size):
+        self.size = size
+        self.address = made_by("cudaMalloc", c_size_t(size))
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self.address, False),
+            "version": 3,
+        }
+
+    def read(self):
+        call("cudaDeviceSynchronize")
+        host = ctypes.create_string_buffer(self.size)
+        call("cudaMemcpy", host, c_void_p(self.address), c_size_t(self.size), 2)
+        return host.raw
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def run_python(program, *options, **keywords):
+    """Runs it in a process of its own, which must succeed. Gives what it printed."""
+    command = [sys.executable, *options, "-c", textwrap.dedent(program)]
+    keywords.setdefault("cwd", Path(__file__).parent)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=280, **keywords)
+    assert result.returncode == 0, result.stderr
+    return result.stdout + result.stderr

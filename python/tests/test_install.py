@@ -1,0 +1,168 @@
+"""install(): what it refuses, and PyTorch's own calls on it."""
+
+import gc
+import os
+import threading
+
+import pytest
+import torch
+
+import pinpool
+from pinpool.torch import _install
+from runtime import MIB, eventually, run_python, stopped
+
+
+@pytest.mark.parametrize("version", ["2.10.0+cu128", "2.17.0a0+git1", "3.0.0"])
+def test_another_pytorch_is_refused(monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", version)
+    with pytest.raises(pinpool.UnsupportedError, match=r"supports PyTorch 2\.11 to 2\.16"):
+        pinpool.torch.install()
+    assert _install._shim is None
+
+
+@pytest.mark.parametrize(
+    ("compiler", "message"), [("no-such-c++", r"found no C\+\+"), ("false", "could not compile")]
+)
+def test_a_missing_or_failing_compiler_is_a_clear_error(monkeypatch, tmp_path, compiler, message):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CXX", compiler)
+    with pytest.raises(pinpool.UnsupportedError, match=message):
+        pinpool.torch.install()
+    assert _install._shim is None
+    assert not list(tmp_path.rglob("*.so"))
+
+
+def test_the_shim_is_compiled_once_and_again_if_damaged(tmp_path):
+    program = """
+        import pinpool, runtime, torch
+        pinpool.torch.install()
+        pinpool.torch.install()
+        assert not torch.cuda.is_initialized()
+        assert "/dev/nvidia" not in open("/proc/self/maps").read()
+        assert pinpool.default_pool(max_pinned="2M").stats().pinned_bytes == 0
+    """
+    cache = tmp_path / "a cache; $(of) 'mine'"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(cache))
+        path = _install._cached_path()
+        path.parent.mkdir(parents=True)
+        path.write_text("damaged")
+        assert run_python(program) == ""
+        assert run_python(program, env={**os.environ, "CXX": "no-such-c++"}) == ""
+
+
+def stats():
+    return pinpool.default_pool().stats()
+
+
+def filled(value):
+    return torch.empty(MIB, dtype=torch.uint8, pin_memory=True).fill_(value)
+
+
+def churn():
+    assert all(tensor.is_pinned() for tensor in [filled(6) for _ in range(8)])
+
+
+@pytest.mark.gpu
+@pytest.mark.installed
+class TestOnAGpu:
+    @pytest.fixture(autouse=True)
+    def side(self):
+        gc.collect()
+        churn()  # so that nothing has to be pinned or loaded behind a stopped stream
+        self.device = torch.zeros(MIB, dtype=torch.uint8, device="cuda")
+        self.stream = torch.cuda.Stream()
+        torch.cuda.synchronize()
+
+    @pytest.mark.parametrize(
+        "pin",
+        [
+            lambda: torch.ones(1000).pin_memory(),
+            lambda: torch.ones(1000, device="cuda").to("cpu", non_blocking=True),
+            lambda: next(iter(torch.utils.data.DataLoader([torch.ones(1000)], pin_memory=True))),
+        ],
+    )
+    def test_pinned_tensors_are_the_pools(self, pin):
+        before, tensor = stats().live_bytes, pin()
+        assert tensor.is_pinned()
+        assert stats().live_bytes == before + 4000
+        assert torch.empty(0, pin_memory=True).numel() == 0
+
+    def test_the_stock_loaders_pin_thread_uses_the_pool(self):
+        before, data = stats().total_blocks, torch.arange(64.0).view(16, 4)
+        loader = torch.utils.data.DataLoader(data, 2, num_workers=2, pin_memory=True)
+        assert torch.cat([batch.cuda(non_blocking=True) for batch in loader]).cpu().equal(data)
+        assert stats().total_blocks == before + 8
+
+    @pytest.mark.parametrize("detour", [lambda t: t, lambda t: torch.from_numpy(t.numpy()[1:])])
+    def test_a_copy_keeps_its_bytes_when_another_thread_drops_the_tensor(self, detour):
+        tensors = [detour(filled(5))]
+        target = self.device[: len(tensors[0])]
+        with stopped(self.stream.cuda_stream), torch.cuda.stream(self.stream):
+            target.copy_(tensors[0], non_blocking=True)
+            thread = threading.Thread(target=tensors.clear)
+            thread.start()
+            thread.join()
+            churn()
+            assert stats().pending_bytes == MIB
+        assert target.eq(5).all()
+
+    def test_what_came_before_keeps_working(self, from_before_install):
+        tensor = from_before_install.pop("tensor")
+        assert tensor.is_pinned()
+        with stopped(self.stream.cuda_stream), torch.cuda.stream(self.stream):
+            self.device.copy_(tensor, non_blocking=True)
+            before = torch.cuda.host_memory_stats()["active_bytes.current"]
+            del tensor
+            assert torch.cuda.host_memory_stats()["active_bytes.current"] == before
+        assert self.device.eq(5).all()
+        from_before_install["graph"].replay()
+        from_before_install.pop("graph").reset()
+
+    def test_host_memory_stats_follow_the_pool(self):
+        torch._C._host_emptyCache()
+        torch.cuda.reset_peak_host_memory_stats()
+        before = torch.cuda.host_memory_stats()
+        tensor = torch.empty(100 * MIB, dtype=torch.uint8, pin_memory=True)
+        after = torch.cuda.host_memory_stats()
+        for key in ("active_bytes.current", "allocated_bytes.current", "allocated_bytes.peak"):
+            assert after[key] - before[key] == tensor.nbytes
+        assert after["num_host_alloc"] == before["num_host_alloc"] + 1
+
+    @pytest.mark.parametrize("made_inside", [False, True])
+    def test_a_graph_replays_from_a_dead_tensor_and_then_lets_go(self, made_inside):
+        before, graph = stats().held_bytes, torch.cuda.CUDAGraph()
+        tensors = [] if made_inside else [filled(5)]
+        with torch.cuda.graph(graph):
+            self.device.copy_(tensors.pop() if tensors else filled(5), non_blocking=True)
+        for _ in range(2):
+            churn()
+            self.device.zero_()
+            graph.replay()
+            assert self.device.eq(5).all()
+        assert stats().held_bytes >= MIB
+        del graph
+        eventually(lambda: stats().held_bytes <= before)
+
+    def test_a_tensor_may_die_in_a_capture_of_a_stream_that_it_used(self):
+        before, tensor, graph = stats().live_bytes, filled(5), torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self.stream):
+            self.device.copy_(tensor, non_blocking=True)
+        with torch.cuda.graph(graph, stream=self.stream):
+            del tensor
+            self.device += 1
+        assert stats().live_bytes == before
+        graph.replay()
+        assert self.device.eq(6).all()
+
+    @pytest.mark.parametrize("source", ["register", "vmm"])
+    def test_the_other_sources_are_pinned_to_pytorch(self, source):
+        program = f"""
+            import pinpool, torch
+            pinpool.torch.install(source={source!r})
+            tensor = torch.arange(5 << 20).pin_memory()
+            assert tensor.is_pinned() and tensor[4 << 20 :].is_pinned()
+            assert tensor.cuda(non_blocking=True).cpu().equal(tensor)
+            assert pinpool.default_pool().stats().live_bytes == tensor.nbytes
+        """
+        assert run_python(program) == ""

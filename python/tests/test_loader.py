@@ -1,0 +1,277 @@
+"""The loader beside the stock one."""
+
+import copy
+import gc
+import multiprocessing
+import os
+import random
+import threading
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+
+import pinpool
+import samples
+from pinpool.torch import DataLoader, FallbackWarning
+from runtime import MIB, eventually
+from samples import Made, assert_same
+
+pytestmark = pytest.mark.filterwarnings("error::pinpool.torch.FallbackWarning")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param({}, id="plain"),
+        pytest.param({"pin_memory": True}, id="pinned", marks=pytest.mark.gpu),
+        pytest.param({"device": "cuda"}, id="device", marks=pytest.mark.gpu),
+    ]
+)
+def mode(request):
+    return request.param
+
+
+def epochs_of(loader):
+    """With the random numbers that the training loop draws in between."""
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(1)
+    return [(batch, random.random(), torch.rand(()).item()) for _ in "12" for batch in loader]
+
+
+def assert_as_stock(mode, dataset, own=None, **arguments):
+    stock = data.DataLoader(dataset, pin_memory="pin_memory" in mode, **copy.deepcopy(arguments))
+    ours = DataLoader(dataset, **mode, **(own or {}), **arguments)
+    assert_same(epochs_of(ours), epochs_of(stock), mode.get("device", "cpu"))
+    return ours
+
+
+class Lottery(data.Sampler):
+    """Shows any reading ahead, because the training loop draws from the same generator."""
+
+    def __iter__(self):
+        return (random.randrange(22) for _ in range(30))
+
+
+CASES = {
+    "nested": (Made(samples.nested), {"batch_size": 4, "shuffle": True}),
+    "drop_last": (Made(samples.image), {"batch_size": 4, "drop_last": True}),
+    "unbatched": (Made(samples.nested, 5), {"batch_size": None}),
+    "sampler": (Made(samples.image), {"batch_size": 2, "sampler": Lottery()}),
+    "varying": (Made(samples.sequence), {"batch_size": 3, "collate_fn": samples.pad}),
+    "oddities": (Made(samples.image), {"batch_size": 8, "collate_fn": samples.oddities}),
+    "keeper": (Made(samples.image), {"batch_size": 2, "collate_fn": samples.MixWithLast()}),
+    "iterable": (samples.Streamed(), {"batch_size": 2}),
+    "empty": (Made(samples.image, 0), {}),
+}
+WORKERS = {
+    "none": {},
+    "fork": {"num_workers": 2, "multiprocessing_context": "fork"},
+    "persistent": {"num_workers": 3, "persistent_workers": True, "prefetch_factor": 1},
+}
+
+
+@pytest.mark.parametrize("workers", WORKERS.values(), ids=WORKERS)
+@pytest.mark.parametrize(("dataset", "arguments"), CASES.values(), ids=CASES)
+def test_batches_are_the_stock_loaders(mode, dataset, arguments, workers):
+    assert_as_stock(mode, dataset, **copy.deepcopy(arguments), **workers)
+
+
+def test_spawned_workers_give_the_same(mode):
+    spawn = {"num_workers": 2, "multiprocessing_context": "spawn", "persistent_workers": True}
+    loader = assert_as_stock(mode, Made(samples.nested), batch_size=4, shuffle=True, **spawn)
+    assert channel_of(loader).stats().total_blocks > 0
+
+
+def test_out_of_order_batches_all_arrive(mode):
+    loader = DataLoader(Made(samples.numbered), num_workers=2, in_order=False, **mode)
+    assert sorted(batch.mean().item() for batch in loader) == list(range(22))
+
+
+def channel_of(loader):
+    return loader._supply.channel
+
+
+def collate_into_dict(tensors):
+    return {"batch": data.default_collate(tensors)}
+
+
+@pytest.mark.parametrize("collate_fn", [None, collate_into_dict])
+def test_workers_collate_straight_into_the_channel(mode, collate_fn):
+    loader = DataLoader(
+        Made(samples.numbered, 400), 2, num_workers=2, collate_fn=collate_fn, **mode
+    )
+    assert isinstance(loader, data.DataLoader)
+    for _ in loader:
+        assert not any("pin_memory" in thread.name for thread in threading.enumerate())
+    assert channel_of(loader).stats().total_blocks == 200
+
+
+def growing(index):
+    return torch.full(((1 + index // 10) * MIB,), index, dtype=torch.float32)
+
+
+def test_the_channel_grows_with_the_batches_and_lasts(mode):
+    loader = DataLoader(Made(growing, 40), num_workers=2, **mode)
+    for _ in range(2):
+        first = channel_of(loader)
+        assert all(batch.eq(index).all() for index, batch in enumerate(loader))
+    assert channel_of(loader) is first
+    assert 9 * 16 * MIB <= first.size <= 14 * 16 * MIB
+    assert first.stats().total_blocks >= 40
+
+
+def caught_by(call):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call()
+    return [warning for warning in caught if warning.category is FallbackWarning]
+
+
+def test_a_batch_too_large_for_the_channel_falls_back_with_one_warning(mode):
+    dataset, own = Made(samples.numbered, 40), {"channel_size": 2 * MIB}
+    [warning] = caught_by(lambda: assert_as_stock(mode, dataset, own, batch_size=9, num_workers=2))
+    assert "2.2 MiB found no room" in str(warning.message)
+    assert warning.filename == __file__
+
+
+def test_a_user_who_keeps_every_batch_gets_one_warning(mode):
+    dataset = Made(samples.numbered, 200)
+    caught = caught_by(lambda: assert_as_stock(mode, dataset, batch_size=2, num_workers=2))
+    assert len(caught) == (0 if "device" in mode else 1)
+
+
+def test_a_collate_fn_that_keeps_a_full_channel_is_still_right(mode):
+    arguments = {"batch_size": 5, "num_workers": 1, "collate_fn": samples.MixWithLast()}
+    dataset, own = Made(samples.numbered), {"channel_size": 2 * MIB}
+    assert len(caught_by(lambda: assert_as_stock(mode, dataset, own, **arguments))) == 1
+
+
+def test_a_batch_outlives_its_loader(mode):
+    batch = next(iter(DataLoader(Made(samples.numbered), 2, num_workers=1, **mode)))
+    gc.collect()
+    assert batch[1].eq(1).all()
+
+
+def test_tensors_share_memory_only_where_the_stock_loaders_do(mode):
+    loader = DataLoader(Made(samples.image), 8, num_workers=1, collate_fn=samples.oddities, **mode)
+    batch = next(iter(loader))
+    batch["twice"][0].zero_()
+    assert batch["twice"][1].any() == batch["views"][0].any() == bool(mode)
+
+
+def mismatched(index):
+    return torch.zeros(10000 + index)
+
+
+def slow(index):
+    time.sleep(0.5)
+    return index
+
+
+@pytest.mark.parametrize(
+    ("make", "arguments"),
+    [
+        (samples.failing, {}),
+        (samples.failing, {"num_workers": 2}),
+        (mismatched, {"num_workers": 2}),
+        (slow, {"num_workers": 1, "timeout": 0.01}),
+    ],
+)
+def test_errors_are_the_stock_loaders_and_come_in_their_place(mode, make, arguments):
+    def outcomes(loader):
+        batches = iter(loader)
+        for _ in range(7):
+            try:
+                yield next(batches).sum().item()
+            except Exception as error:
+                yield type(error), str(error).strip().splitlines()[-1]
+
+    ours = list(outcomes(DataLoader(Made(make), 2, **mode, **arguments)))
+    assert ours == list(outcomes(data.DataLoader(Made(make), 2, **arguments)))
+    assert any(isinstance(outcome, tuple) for outcome in ours)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"shuffle": True, "sampler": [0]}, ValueError, "mutually exclusive"),
+        ({"channel_size": 0}, ValueError, "channel_size"),
+        ({"channel_size": 1 << 50, "num_workers": 1}, MemoryError, "max_pinned"),
+        ({"device": "meta"}, ValueError, "accepts a CUDA device"),
+        ({"device": "cuda:99"}, RuntimeError, "no such GPU"),
+        ({"devise": "cuda"}, TypeError, "devise"),
+    ],
+)
+def test_bad_arguments_are_clear_errors(arguments, error, message):
+    with pytest.raises(error, match=message):
+        iter(DataLoader(Made(samples.image), **arguments))
+
+
+def test_a_used_loader_can_be_copied(mode):
+    loader = DataLoader(Made(samples.numbered, 2), num_workers=1, **mode)
+    assert_same(list(loader), list(copy.deepcopy(loader)), mode.get("device", "cpu"))
+
+
+def footprint():
+    gc.collect()
+    descriptors = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    threads = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
+    stats = pinpool.default_pool().stats()
+    return (
+        multiprocessing.active_children(),
+        sum("pinpool-channel" in name for name in descriptors + threads),
+        Path("/proc/self/maps").read_text().count("pinpool-channel"),
+        stats.pinned_bytes - stats.cached_bytes,
+    )
+
+
+def assert_empties(channel):
+    channel.sweep()
+    eventually(lambda: channel.stats().live_bytes == 0)
+
+
+def break_early(loader):
+    for _ in loader:
+        time.sleep(0.2)
+        break
+
+
+def meet_an_exception(loader):
+    with pytest.raises(KeyError, match="broken"):
+        list(loader)
+
+
+def meet_a_death(loader):
+    with pytest.raises(RuntimeError, match=r"exited unexpectedly|killed by signal"):
+        list(loader)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize(
+    ("make", "end"),
+    [
+        (samples.numbered, break_early),
+        (samples.failing, meet_an_exception),
+        (samples.dying, meet_a_death),
+    ],
+)
+def test_an_early_end_leaves_nothing_behind(mode, make, end, persistent):
+    before = footprint()
+    loader = DataLoader(Made(make, 60), 2, num_workers=2, persistent_workers=persistent, **mode)
+    end(loader)
+    gc.collect()
+    if not persistent:
+        assert_empties(channel_of(loader))
+    del loader
+    assert footprint() == before
+
+
+def test_persistent_workers_do_not_fill_the_channel_over_many_breaks(mode):
+    arguments = {"num_workers": 2, "persistent_workers": True, "channel_size": 4 * MIB}
+    loader = DataLoader(Made(samples.numbered), **arguments, **mode)
+    for _ in range(20):
+        assert next(iter(loader)).eq(0).all()

@@ -1,0 +1,126 @@
+"""A batch's memory is not refilled under a stream that still reads it."""
+
+import struct
+
+import pytest
+import torch
+
+import samples
+from pinpool.torch import DataLoader, _streams
+from pinpool.torch._channel import Channel, Producer
+from runtime import MIB, DeviceArray, stopped
+from samples import Made
+
+pytestmark = pytest.mark.filterwarnings("ignore::pinpool.torch.FallbackWarning")
+
+BUSY_CYCLES = 10**9
+
+
+def test_a_returned_block_waits_for_every_possible_reader(pool, stream, monkeypatch):
+    monkeypatch.setattr(_streams, "possible_readers", lambda: struct.pack("Pq", stream.handle, 0))
+    device, channel = DeviceArray(2 * MIB), Channel(pool, 2 * MIB, pinned=True)
+    producer = Producer(channel.address)
+    block = producer.take(2 * MIB)
+    memoryview(block)[:], address = b"\5" * (2 * MIB), block.address
+    assert producer.publish(address) is None
+    del block
+    block = channel.claim(producer.publish(address))
+    with stopped(stream.handle):
+        stream.copy(device, block.address)
+        del block
+        assert producer.take(MIB) is None
+        channel.sweep()
+        assert producer.take(MIB) is None
+    assert producer.take(MIB) is not None
+    assert device.read() == b"\5" * (2 * MIB)
+
+
+def numbered_loader(num_workers=2, **arguments):
+    dataset = Made(samples.numbered, 60)
+    return DataLoader(dataset, None, num_workers=num_workers, channel_size=4 * MIB, **arguments)
+
+
+def assert_numbered(batches):
+    torch.cuda.synchronize()
+    assert [batch.unique().tolist() for batch in batches] == [[index] for index in range(60)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "make_stream",
+    [torch.cuda.default_stream, torch.cuda.Stream, lambda: torch.cuda.Stream(priority=-1)],
+)
+def test_the_users_own_copies_keep_their_bytes(make_stream):
+    stream, copies = make_stream(), torch.zeros(60, 1 << 16, device="cuda")
+    torch.cuda.synchronize()
+    for index, batch in enumerate(numbered_loader(pin_memory=True)):
+        assert batch.is_pinned()
+        with torch.cuda.stream(stream):
+            if index == 0:
+                torch.cuda._sleep(BUSY_CYCLES)
+            copies[index].copy_(batch, non_blocking=True)
+    assert_numbered(copies)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("late", ["consumer", "uploader"])
+def test_a_device_batch_is_safe_on_the_current_stream(monkeypatch, workers, late):
+    from pinpool.torch._upload import side_stream
+
+    monkeypatch.setattr(_streams, "_PATIENCE_SECONDS", 0)
+    consumer, copies = torch.cuda.Stream(), torch.zeros(60, 1 << 16, device="cuda")
+    slow = consumer if late == "consumer" else side_stream(copies.device)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(consumer):
+        for index, batch in enumerate(numbered_loader(workers, device="cuda")):
+            with torch.cuda.stream(slow):
+                torch.cuda._sleep(BUSY_CYCLES // 100)
+            copies[index].copy_(batch)
+    assert_numbered(copies)
+
+
+@pytest.mark.gpu
+def test_a_slow_gpu_holds_the_loader_back_so_nothing_falls_back():
+    loader = numbered_loader(device="cuda")
+    for _ in loader:
+        torch.cuda._sleep(BUSY_CYCLES // 100)
+    assert loader._supply.channel.stats().total_blocks == 60
+
+
+@pytest.mark.gpu
+def test_the_next_batch_is_on_its_way_before_it_is_asked_for():
+    batches = iter(numbered_loader(device="cuda"))
+    kept = [next(batches)]
+    torch.cuda._sleep(BUSY_CYCLES)
+    torch.cuda.synchronize()
+    kept.append(next(batches))
+    waiting = [data for _, data in batches._peekable.arrived]
+    waiting += [task[1] for task in batches._task_info.values() if len(task) == 2]
+    assert sum(delivery.upload is not None for delivery in waiting) == 1
+
+
+@pytest.mark.gpu
+def test_a_dataset_may_reuse_its_own_pinned_buffer():
+    from pinpool.torch._upload import side_stream
+
+    buffer = torch.empty(1 << 16, pin_memory=True)
+    loader = DataLoader(Made(buffer.fill_, 60), None, device="cuda")
+    with torch.cuda.stream(side_stream(torch.device("cuda", 0))):
+        torch.cuda._sleep(BUSY_CYCLES // 10)
+    assert_numbered(list(loader))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [{"pin_memory": True}, {"device": "cuda"}])
+def test_batches_may_die_and_arrive_around_a_capture(mode):
+    static, graph, results = torch.zeros(1 << 16, device="cuda"), torch.cuda.CUDAGraph(), []
+    for index, batch in enumerate(numbered_loader(**mode)):
+        static.copy_(batch, non_blocking=True)
+        if index == 0:
+            with torch.cuda.graph(graph):
+                del batch
+                output = static * 1
+        graph.replay()
+        results.append(output.clone())
+    assert_numbered(results)

@@ -1,0 +1,35 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).with_name("training.py")
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ranks"),
+    [([SCRIPT, "plain"], 1), ([*TORCHRUN, SCRIPT, "plain"], 2), ([SCRIPT, "under_lightning"], 1)],
+    ids=["alone", "torchrun", "lightning"],
+)
+def test_a_model_trains_to_the_same_losses(tmp_path, arguments, ranks):
+    if "under_lightning" in arguments:
+        pytest.importorskip("lightning")
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+    result = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=tmp_path,
+        env={**os.environ, **loopback},
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert (result.returncode, result.stdout.count("same losses")) == (0, ranks), result.stderr
+
+
+def test_the_example_runs():
+    example = Path(__file__).parents[2] / "examples/train.py"
+    assert subprocess.check_output([sys.executable, example], text=True).startswith("loss 0.")

@@ -1,0 +1,148 @@
+/*
+ * The lazy calls. A record on a capturing stream would tie the block to that graph, and miss the
+ * work from before the capture, so such a free waits, with its block still live.
+ */
+#include "lazy/notes.h"
+
+#include "base/cancel.h"
+#include "pool/pool.h"
+
+enum manner { UNLESS_CAPTURING, IF_CAPTURING, ALWAYS };
+
+/* *capturing also covers a capture that began during the record, which may then be the graph's. */
+static pinpool_status record_on(const void *block, pinpool_device_stream named, enum manner manner,
+                                bool *capturing)
+{
+    struct gpu_device loan;
+    *capturing = false;
+    pinpool_status status = pp_gpu_load();
+    if (status == PINPOOL_OK)
+        status = pp_gpu_lend_context_of(named.stream, (int)named.device, &loan);
+    if (status == PINPOOL_ERR_NO_DEVICE || status == PINPOOL_ERR_FORKED)
+        return PINPOOL_OK;
+    if (status != PINPOOL_OK) {
+        pp_pool_hold(block);
+        return status;
+    }
+    *capturing = pp_gpu_is_in_capture(named.stream);
+    if (manner == ALWAYS || *capturing == (manner == IF_CAPTURING)) {
+        status = pinpool_record(block, named.stream);
+        *capturing = *capturing || pp_gpu_is_in_capture(named.stream);
+    }
+    pp_gpu_end_loan(&loan);
+    return status;
+}
+
+/* Takes the note over. A failed record has held the block, so the free is still right. */
+static pinpool_status finish(struct note *note)
+{
+    pinpool_status first_failure = PINPOOL_OK;
+    size_t left = 0;
+    for (size_t i = 0; i < note->count; i++) {
+        bool capturing;
+        pinpool_status status =
+            record_on(note->block, note->streams[i], UNLESS_CAPTURING, &capturing);
+        first_failure = first_failure == PINPOOL_OK ? status : first_failure;
+        if (capturing)
+            note->streams[left++] = note->streams[i];
+    }
+    note->count = left;
+    if (left > 0) {
+        pp_notes_put_off(note);
+        return first_failure;
+    }
+    pinpool_status status = pinpool_free(note->block);
+    pp_note_destroy(note);
+    return first_failure == PINPOOL_OK ? status : first_failure;
+}
+
+void pinpool_lazy_flush(void)
+{
+    for (struct note *note = pp_notes_take_waiting(), *next; note; note = next) {
+        DEFER_CANCELLATION();
+        next = note->next_waiting;
+        (void)finish(note);
+    }
+}
+
+pinpool_status pinpool_lazy_alloc(pinpool_pool *pool, size_t size, void **ptr)
+{
+    pinpool_lazy_flush();
+    pinpool_status status = pinpool_alloc(pool, size, ptr);
+    if (status != PINPOOL_OK || !*ptr)
+        return status;
+    struct note *note = pp_note_create(*ptr);
+    if (!note) {
+        (void)pinpool_free(*ptr);
+        *ptr = NULL;
+        return FAIL_NO_METADATA();
+    }
+    pp_notes_file(note);
+    return PINPOOL_OK;
+}
+
+static pinpool_status check_stream(pinpool_device_stream named, const char *call)
+{
+    if (!pp_gpu_is_legacy_stream(named.stream) || (named.device >= 0 && named.device <= INT16_MAX))
+        return PINPOOL_OK;
+    return FAIL(PINPOOL_ERR_INVALID, "%s: a legacy stream needs its device's number, not %lld",
+                call, (long long)named.device);
+}
+
+pinpool_status pinpool_lazy_record(const void *ptr, pinpool_device_stream stream)
+{
+    pinpool_block block;
+    pinpool_status status = check_stream(stream, __func__);
+    if (status == PINPOOL_OK && ptr)
+        status = pinpool_lookup(ptr, &block, sizeof block);
+    if (status != PINPOOL_OK || !ptr)
+        return status;
+    bool is_own_threads = stream.stream == pp_gpu_per_thread_stream(NULL);
+    enum naming naming = is_own_threads ? NOT_LAZY : pp_notes_name(block.base, stream);
+    if (naming == NAMING_LACKS_MEMORY) {
+        pp_pool_hold(ptr);
+        return FAIL_NO_METADATA();
+    }
+    if (naming == NAMED && pp_gpu_is_legacy_stream(stream.stream)) /* which never captures */
+        return PINPOOL_OK;
+    DEFER_CANCELLATION();
+    bool capturing;
+    return record_on(ptr, stream, naming == NAMED ? IF_CAPTURING : ALWAYS, &capturing);
+}
+
+static pinpool_status check_streams(const pinpool_device_stream *more, size_t count)
+{
+    pinpool_status status = PINPOOL_OK;
+    if (!more && count > 0)
+        return FAIL(PINPOOL_ERR_INVALID, "pinpool_lazy_free: the streams are NULL");
+    for (size_t i = 0; i < count && status == PINPOOL_OK; i++)
+        status = check_stream(more[i], "pinpool_lazy_free");
+    return status;
+}
+
+pinpool_status pinpool_lazy_free(void *ptr, const pinpool_device_stream *more, size_t count)
+{
+    pinpool_status status = check_streams(more, count);
+    if (status != PINPOOL_OK)
+        return status;
+    pinpool_lazy_flush();
+    struct note *note = pp_notes_take(ptr);
+    pinpool_block block;
+    /* With nothing to record, or no block to record on, the plain free has the right answer. */
+    if ((count == 0 && (!note || note->count == 0)) ||
+        pinpool_lookup(ptr, &block, sizeof block) != PINPOOL_OK || block.base != ptr) {
+        pp_note_destroy(note);
+        return pinpool_free(ptr);
+    }
+    DEFER_CANCELLATION();
+    note = note ? note : pp_note_create(ptr);
+    bool noted = note;
+    for (size_t i = 0; i < count && noted; i++)
+        noted = pp_note_add(note, more[i]);
+    if (noted)
+        return finish(note);
+    pp_note_destroy(note);
+    pp_pool_hold(ptr);
+    (void)pinpool_free(ptr);
+    return FAIL_NO_METADATA();
+}
