@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -79,6 +80,8 @@ def footprint(workload: Workload, seed: int) -> tuple[float, float]:
 def nanoseconds(size: int, copies: bool) -> list[float]:
     rounds = 20_000 if copies else 100_000
     device = torch.empty(size, dtype=torch.uint8, device="cuda")
+    device.copy_(pinned(size), non_blocking=True)
+    torch.cuda.synchronize()
     begun = time.perf_counter_ns()
     for _ in range(rounds):
         if copies:
@@ -102,10 +105,13 @@ def processes(*contenders: str) -> Iterator[dict[str, Callable[..., Any]]]:
 
     spawn = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
-        yield {
-            name: partial(call, stack.enter_context(ProcessPoolExecutor(1, spawn, start, (name,))))
+        started = {
+            name: stack.enter_context(ProcessPoolExecutor(1, spawn, start, (name,)))
             for name in contenders
         }
+        for ready in [process.submit(int) for process in started.values()]:
+            ready.result()
+        yield {name: partial(call, process) for name, process in started.items()}
 
 
 def bench_memory() -> None:
@@ -122,11 +128,20 @@ def bench_memory() -> None:
                     judge(f"ever pinned under {limit}", ever, ever < limit)
 
 
+def in_next(calls: Iterator[Callable[..., list[float]]], size: int, copies: bool) -> list[float]:
+    return next(calls)(nanoseconds, size, copies)
+
+
 def bench_calls() -> None:
     print("installed-calls: torch.empty(pin_memory=True) and its end, from Python")
-    with processes("hostalloc", PEER) as contenders:
+    # Two processes of one kind differ by some percent, so each contender's repeats go round three.
+    with ExitStack() as stack:
+        pairs = [stack.enter_context(processes("hostalloc", PEER)) for _ in range(3)]
         for size, copies in ((4 * KIB, False), (MIB, False), (4 * KIB, True)):
-            runs = {n: partial(call, nanoseconds, size, copies) for n, call in contenders.items()}
+            runs = {
+                name: partial(in_next, cycle([pair[name] for pair in pairs]), size, copies)
+                for name in pairs[0]
+            }
             (ours,), (peer,) = medians(runs).values()
             work = f"{size // KIB} KiB{', copied' if copies else ''}"
             print(f"  {work:14} pinpool {ours:.0f} ns, PyTorch {peer:.0f} ns")

@@ -189,6 +189,8 @@ def test_errors_are_the_stock_loaders_and_come_in_their_place(mode, make, argume
                 yield next(batches).sum().item()
             except Exception as error:
                 yield type(error), str(error).strip().splitlines()[-1]
+        if arguments:  # after an error, PyTorch leaves this to the garbage collector
+            batches._shutdown_workers()
 
     ours = list(outcomes(DataLoader(Made(make), 2, **mode, **arguments)))
     assert ours == list(outcomes(data.DataLoader(Made(make), 2, **arguments)))
@@ -260,6 +262,7 @@ def meet_a_death(loader):
     ],
 )
 def test_an_early_end_leaves_nothing_behind(mode, make, end, persistent):
+    eventually(lambda: not footprint()[0])  # the workers of earlier tests
     before = footprint()
     loader = DataLoader(Made(make, 60), 2, num_workers=2, persistent_workers=persistent, **mode)
     end(loader)

@@ -29,7 +29,10 @@ struct block {
     _Atomic(char *) device_base;
     _Atomic size_t size; /* as asked for */
     size_t capacity;
-    struct block *next; /* in a thread cache */
+    union {
+        struct block *next; /* in a thread cache */
+        uint64_t mark;      /* while it is live: the lazy layer's */
+    };
     void *pool;
     uint16_t size_class; /* LARGE_CLASS for an extent */
     uint16_t slot;       /* in its slab */

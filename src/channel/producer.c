@@ -1,6 +1,7 @@
 /* A producer's end of a channel. */
 #include "base/cancel.h"
 #include "base/error.h"
+#include "base/shared_map.h"
 #include "channel/own_socket.h"
 #include "channel/wire.h"
 
@@ -35,7 +36,7 @@ static pinpool_status map_channel(pinpool_producer *producer, int file, size_t s
     if (file < 0)
         return FAIL(PINPOOL_ERR_IO, "pinpool_producer_connect: no descriptor is left for the "
                                     "channel's memory; raise ulimit -n");
-    void *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file, 0);
+    void *base = pp_shared_map(file, size, MAP_POPULATE);
     if (base == MAP_FAILED)
         return FAIL(PINPOOL_ERR_NO_MEMORY, "the kernel refused to map the channel's %s of memory",
                     BYTES(size));

@@ -4,6 +4,7 @@
  */
 #include "lazy/notes.h"
 
+#include "arena/address_map.h"
 #include "base/cancel.h"
 #include "pool/pool.h"
 
@@ -65,20 +66,20 @@ void pinpool_lazy_flush(void)
     }
 }
 
+/* No pointer looks like this, and neither does the mark of an earlier allocation. */
+static uint64_t lazy_mark(const struct sighting *seen)
+{
+    return round_down(seen->state, BLOCK_GENERATION_STEP) | 1;
+}
+
 pinpool_status pinpool_lazy_alloc(pinpool_pool *pool, size_t size, void **ptr)
 {
     pinpool_lazy_flush();
+    struct sighting seen;
     pinpool_status status = pinpool_alloc(pool, size, ptr);
-    if (status != PINPOOL_OK || !*ptr)
-        return status;
-    struct note *note = pp_note_create(*ptr);
-    if (!note) {
-        (void)pinpool_free(*ptr);
-        *ptr = NULL;
-        return FAIL_NO_METADATA();
-    }
-    pp_notes_file(note);
-    return PINPOOL_OK;
+    if (status == PINPOOL_OK && map_find_base(*ptr, &seen))
+        seen.block->mark = lazy_mark(&seen);
+    return status;
 }
 
 static pinpool_status check_stream(pinpool_device_stream named, const char *call)
@@ -91,23 +92,26 @@ static pinpool_status check_stream(pinpool_device_stream named, const char *call
 
 pinpool_status pinpool_lazy_record(const void *ptr, pinpool_device_stream stream)
 {
-    pinpool_block block;
+    struct sighting seen;
     pinpool_status status = check_stream(stream, __func__);
-    if (status == PINPOOL_OK && ptr)
-        status = pinpool_lookup(ptr, &block, sizeof block);
     if (status != PINPOOL_OK || !ptr)
         return status;
-    bool is_own_threads = stream.stream == pp_gpu_per_thread_stream(NULL);
-    enum naming naming = is_own_threads ? NOT_LAZY : pp_notes_name(block.base, stream);
-    if (naming == NAMING_LACKS_MEMORY) {
+    if (!map_find_live(ptr, &seen))
+        return pp_error_unknown_pointer(__func__, ptr);
+    status = pool_check_owner(seen.block->pool, __func__);
+    if (status != PINPOOL_OK)
+        return status;
+    bool is_lazy =
+        seen.block->mark == lazy_mark(&seen) && stream.stream != pp_gpu_per_thread_stream(NULL);
+    if (is_lazy && !pp_notes_name(seen.base, stream)) {
         pp_pool_hold(ptr);
         return FAIL_NO_METADATA();
     }
-    if (naming == NAMED && pp_gpu_is_legacy_stream(stream.stream)) /* which never captures */
+    if (is_lazy && pp_gpu_is_legacy_stream(stream.stream)) /* which never captures */
         return PINPOOL_OK;
     DEFER_CANCELLATION();
     bool capturing;
-    return record_on(ptr, stream, naming == NAMED ? IF_CAPTURING : ALWAYS, &capturing);
+    return record_on(ptr, stream, is_lazy ? IF_CAPTURING : ALWAYS, &capturing);
 }
 
 static pinpool_status check_streams(const pinpool_device_stream *more, size_t count)
@@ -129,9 +133,10 @@ pinpool_status pinpool_lazy_free(void *ptr, const pinpool_device_stream *more, s
     struct note *note = pp_notes_take(ptr);
     pinpool_block block;
     /* With nothing to record, or no block to record on, the plain free has the right answer. */
-    if ((count == 0 && (!note || note->count == 0)) ||
-        pinpool_lookup(ptr, &block, sizeof block) != PINPOOL_OK || block.base != ptr) {
-        pp_note_destroy(note);
+    if ((count == 0 && !note) || pinpool_lookup(ptr, &block, sizeof block) != PINPOOL_OK ||
+        block.base != ptr) {
+        if (note)
+            pp_note_destroy(note);
         return pinpool_free(ptr);
     }
     DEFER_CANCELLATION();

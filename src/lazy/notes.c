@@ -10,6 +10,7 @@ enum { SHARD_BITS = 6 };
 static struct shard {
     _Alignas(CACHE_LINE) struct spinlock lock; /* RANK_NOTES: guards the table and its notes */
     struct hash_table table;
+    _Atomic size_t count; /* the table's, for a look without the lock */
 } shards[1 << SHARD_BITS];
 
 static _Atomic(struct note *) waiting;
@@ -20,6 +21,7 @@ static void start_afresh(void)
     for (size_t i = 0; i < ARRAY_LENGTH(shards); i++) {
         spin_init(&shards[i].lock, RANK_NOTES);
         pp_hash_init(&shards[i].table);
+        shards[i].count = 0;
     }
     waiting = NULL;
 }
@@ -31,11 +33,9 @@ __attribute__((constructor)) static void set_up(void)
 }
 
 /* By the middle bits of the hash, because the table uses the top ones. */
-static struct shard *lock_shard(const void *block)
+static struct shard *shard_of(const void *block)
 {
-    struct shard *shard = &shards[(hash_mix((uintptr_t)block) >> 24) % ARRAY_LENGTH(shards)];
-    spin_acquire(&shard->lock);
-    return shard;
+    return &shards[(hash_mix((uintptr_t)block) >> 24) % ARRAY_LENGTH(shards)];
 }
 
 /* Needs the shard's lock. */
@@ -83,37 +83,34 @@ bool pp_note_add(struct note *note, pinpool_device_stream stream)
     return true;
 }
 
-/* A note is there already if its block was given to pinpool_free by mistake. */
-void pp_notes_file(struct note *note)
+bool pp_notes_name(void *block, pinpool_device_stream stream)
 {
-    struct shard *shard = lock_shard(note->block);
-    struct note *stale = find(shard, note->block);
-    if (stale)
-        pp_hash_remove(&shard->table, &stale->by_block);
-    pp_hash_insert(&shard->table, &note->by_block);
+    struct shard *shard = shard_of(block);
+    spin_acquire(&shard->lock);
+    struct note *note = find(shard, block);
+    if (!note && (note = pp_note_create(block)))
+        pp_hash_insert(&shard->table, &note->by_block);
+    STORE_RELAXED(&shard->count, shard->table.count);
+    bool added = note && pp_note_add(note, stream);
     spin_release(&shard->lock);
-    pp_note_destroy(stale);
+    return added;
 }
 
 struct note *pp_notes_take(const void *block)
 {
-    struct shard *shard = lock_shard(block);
+    struct shard *shard = shard_of(block);
+    /* The program orders a naming before its free, and the count stays above 0 in between. */
+    if (LOAD_RELAXED(&shard->count) == 0)
+        return NULL;
+    spin_acquire(&shard->lock);
     struct note *note = find(shard, block);
     if (note)
         pp_hash_remove(&shard->table, &note->by_block);
-    if (note && shard->table.count == 0)
+    if (shard->table.count == 0)
         pp_hash_clear(&shard->table);
+    STORE_RELAXED(&shard->count, shard->table.count);
     spin_release(&shard->lock);
     return note;
-}
-
-enum naming pp_notes_name(const void *block, pinpool_device_stream stream)
-{
-    struct shard *shard = lock_shard(block);
-    struct note *note = find(shard, block);
-    enum naming naming = !note ? NOT_LAZY : pp_note_add(note, stream) ? NAMED : NAMING_LACKS_MEMORY;
-    spin_release(&shard->lock);
-    return naming;
 }
 
 void pp_notes_put_off(struct note *note)

@@ -25,12 +25,10 @@ void pp_note_destroy(struct note *note);
 /* False if memory ran out. */
 bool pp_note_add(struct note *note, pinpool_device_stream stream);
 
-void pp_notes_file(struct note *note);
+/* Adds to the block's note in the table. False if memory ran out. */
+bool pp_notes_name(void *block, pinpool_device_stream stream);
 /* Removes the block's note from the table. NULL if it has none. */
 struct note *pp_notes_take(const void *block);
-
-enum naming { NAMED, NOT_LAZY, NAMING_LACKS_MEMORY };
-enum naming pp_notes_name(const void *block, pinpool_device_stream stream);
 
 void pp_notes_put_off(struct note *note);
 /* Gives them all, linked by next_waiting. Cheap if there are none. */

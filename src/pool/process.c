@@ -93,11 +93,15 @@ static pinpool_status check_same_settings(const pinpool_pool *pool, const char *
 
 pinpool_status pinpool_default(const char *options, pinpool_pool **pool)
 {
+    pinpool_pool *existing = default_pool;
+    if (LIKELY(existing && !options && pool && !pool_is_inherited(existing))) {
+        *pool = existing; /* bindings ask for it at every allocation */
+        return PINPOOL_OK;
+    }
     DEFER_CANCELLATION();
     pinpool_status status = begin_call(__func__, pool);
     if (status != PINPOOL_OK)
         return status;
-    pinpool_pool *existing = default_pool;
     if (!existing) {
         lock_acquire(&default_lock);
         existing = default_pool;

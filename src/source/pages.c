@@ -1,6 +1,8 @@
 #include "source/pages.h"
 
 #include "base/error.h"
+#include "base/shared_map.h"
+#include "source/touch.h"
 
 #include <sys/mman.h>
 
@@ -12,17 +14,19 @@ pinpool_status pp_pages_map(struct source *source, size_t size, size_t alignment
         return pp_gpu_refused_pin(backing.size);
     /* The padding is never touched, so it costs address space alone. */
     if (size >= GRANULE_BYTES)
-        alignment = backing.size ? PAGE_BYTES : GRANULE_BYTES;
-    size_t raw_size = size + alignment - PAGE_BYTES;
-    void *raw = mmap(NULL, raw_size, PROT_READ | PROT_WRITE,
-                     backing.size ? MAP_SHARED : sharing | MAP_ANONYMOUS,
-                     backing.size ? backing.file : -1, 0);
+        alignment = GRANULE_BYTES;
+    size_t raw_size = backing.size ? size : size + alignment - PAGE_BYTES;
+    void *raw = backing.size
+                    ? pp_shared_map(backing.file, size, 0)
+                    : mmap(NULL, raw_size, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
     if (raw == MAP_FAILED)
         return FAIL(PINPOOL_ERR_NO_MEMORY, "the kernel refused to map %s of host memory",
                     BYTES(size));
     pp_placement_apply(&source->placement, raw, raw_size);
+    if (backing.size)
+        pp_touch_shared(raw, size);
     *mapping = (struct mapping){
-        .base = (char *)raw + padding_to(raw, alignment),
+        .base = (char *)raw + (backing.size ? 0 : padding_to(raw, alignment)),
         .size = size,
         .raw = raw,
         .raw_size = raw_size,

@@ -55,7 +55,7 @@ def _compile(target: Path) -> None:
             "Install g++, or name one in CXX. PyTorch is unchanged"
         )
     # It needs no run path: PyTorch's libraries and ours are in the process already.
-    command = [*compiler, "-std=c++20", "-O2", "-fPIC", "-shared", "-fvisibility=hidden"]
+    command = [*compiler, "-std=c++20", "-O2", "-w", "-shared", "-fPIC", "-fno-plt"]
     command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
     command += [f"-I{LIBRARY_FOLDER.parent}/include", f"-I{_TORCH}/include", f"-L{_TORCH}/lib"]
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:

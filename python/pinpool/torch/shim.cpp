@@ -7,78 +7,75 @@
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
+#include <pthread.h>
 #include <string>
+#include <thread>
 
 namespace
 {
 
-// A c10 Stat that takes no lock.
-class Tally
+// What PyTorch calls active. One short lock costs less than an atomic for each figure.
+class Active
 {
   public:
-    void add(int64_t amount)
+    template <typename Change> void update(Change change)
     {
-        int64_t now = current += amount;
-        allocated += amount;
-        for (int64_t seen = peak; seen < now && !peak.compare_exchange_weak(seen, now);) {
-        }
+        while (locked.exchange(true))
+            std::this_thread::yield();
+        change(requests, bytes);
+        locked.store(false, std::memory_order_release); // the next holder sees the change
     }
 
-    void remove(int64_t amount)
+    // The thread that held the lock is not in the child.
+    void enter_child()
     {
-        current -= amount;
+        locked = false;
     }
-
-    // For what the pool counts itself.
-    void catch_up(uint64_t ever, uint64_t now)
-    {
-        add(static_cast<int64_t>(ever) - allocated);
-        current = static_cast<int64_t>(now);
-    }
-
-    void reset_peak()
-    {
-        peak = current.load();
-    }
-
-    void reset_accumulated()
-    {
-        allocated_at_reset = allocated.load();
-        freed_at_reset = allocated - current;
-    }
-
-    void add_to(at::Stat &stat) const
-    {
-        stat.current += current;
-        stat.peak += peak;
-        stat.allocated += allocated - allocated_at_reset;
-        stat.freed += allocated - current - freed_at_reset;
-    }
-
-    std::atomic<int64_t> peak{0};
 
   private:
-    std::atomic<int64_t> current{0}, allocated{0}, allocated_at_reset{0}, freed_at_reset{0};
-};
+    std::atomic<bool> locked{false};
+    at::Stat requests, bytes;
+} active;
 
-Tally active_requests, active_bytes;
+void add(at::Stat &sum, const at::Stat &part)
+{
+    sum.current += part.current;
+    sum.peak += part.peak;
+    sum.allocated += part.allocated;
+    sum.freed += part.freed;
+}
+
+// Moves a Stat on by what the pool's own counters have gained.
+void advance(at::Stat &stat, uint64_t allocated, uint64_t current)
+{
+    stat.allocated += static_cast<int64_t>(allocated);
+    stat.freed += stat.current + static_cast<int64_t>(allocated - current);
+    stat.current = static_cast<int64_t>(current);
+    stat.peak = std::max(stat.peak, stat.current);
+}
 
 void release(void *block)
 {
     pinpool_block found;
-    if (pinpool_lookup(block, &found, sizeof found) == PINPOOL_OK) {
-        active_requests.remove(1);
-        active_bytes.remove(static_cast<int64_t>(found.size));
-    }
+    if (pinpool_lookup(block, &found, sizeof found) == PINPOOL_OK)
+        active.update([&](at::Stat &requests, at::Stat &bytes) {
+            requests.decrease(1);
+            bytes.decrease(found.size);
+        });
     (void)pinpool_lazy_free(block, nullptr, 0); // a failure has held the block back
+}
+
+[[noreturn]] void fail(pinpool_status status)
+{
+    if (status == PINPOOL_ERR_BUDGET || status == PINPOOL_ERR_NO_MEMORY)
+        C10_THROW_ERROR(OutOfMemoryError, std::string("pinpool: ") + pinpool_last_error());
+    C10_THROW_ERROR(Error, std::string("pinpool: ") + pinpool_last_error());
 }
 
 void check(pinpool_status status)
 {
-    TORCH_CHECK_WITH(OutOfMemoryError,
-                     status != PINPOOL_ERR_BUDGET && status != PINPOOL_ERR_NO_MEMORY,
-                     "pinpool: ", pinpool_last_error());
-    TORCH_CHECK(status == PINPOOL_OK, "pinpool: ", pinpool_last_error());
+    if (status != PINPOOL_OK)
+        fail(status);
 }
 
 // PyTorch's own allocator keeps the tensors from before, and hears of every graph.
@@ -92,13 +89,17 @@ class Allocator final : public at::HostAllocator
 
     at::DataPtr allocate(size_t size) override
     {
+#if TORCH_VERSION_MINOR >= 16
         if (private_pools_entered > 0)
             return previous->allocate(size);
+#endif
         void *block = nullptr;
         if (size > 0) {
             check(pinpool_lazy_alloc(pool(), size, &block));
-            active_requests.add(1);
-            active_bytes.add(static_cast<int64_t>(size));
+            active.update([&](at::Stat &requests, at::Stat &bytes) {
+                requests.increase(1);
+                bytes.increase(size);
+            });
         }
         at::DataPtr pointer{block, block, release, at::kCPU};
         if (block && captures > 0)
@@ -133,10 +134,12 @@ class Allocator final : public at::HostAllocator
         at::HostStats stats = previous->get_stats();
         std::lock_guard<std::mutex> lock(stats_mutex);
         read_pool();
-        active_requests.add_to(stats.active_requests);
-        active_bytes.add_to(stats.active_bytes);
-        pins.add_to(stats.allocations);
-        pinned_bytes.add_to(stats.allocated_bytes);
+        active.update([&](const at::Stat &requests, const at::Stat &bytes) {
+            add(stats.active_requests, requests);
+            add(stats.active_bytes, bytes);
+        });
+        add(stats.allocations, pins);
+        add(stats.allocated_bytes, pinned_bytes);
         stats.num_host_alloc = stats.allocations.allocated;
         stats.num_host_free = stats.allocations.freed;
         return stats;
@@ -145,21 +148,15 @@ class Allocator final : public at::HostAllocator
     void reset_accumulated_stats() override
     {
         previous->reset_accumulated_stats();
-        std::lock_guard<std::mutex> lock(stats_mutex);
-        read_pool();
-        for (Tally *tally : {&active_requests, &active_bytes, &pins, &pinned_bytes})
-            tally->reset_accumulated();
+        reset_all(&at::Stat::reset_accumulated);
     }
 
     void reset_peak_stats() override
     {
         previous->reset_peak_stats();
-        std::lock_guard<std::mutex> lock(stats_mutex);
         if (used)
             check(pinpool_reset_peak(pool()));
-        read_pool();
-        for (Tally *tally : {&active_requests, &active_bytes, &pins})
-            tally->reset_peak();
+        reset_all(&at::Stat::reset_peak);
     }
 
     void begin_allocate_to_pool(c10::MempoolId_t id,
@@ -266,12 +263,24 @@ class Allocator final : public at::HostAllocator
         pinpool_lazy_flush();
         if (used)
             check(pinpool_get_stats(pool(), &stats, sizeof stats));
-        auto peak = pins.peak.load();
-        auto now = stats.pin_calls - std::min(stats.unpin_calls, stats.pin_calls);
-        pins.catch_up(stats.pin_calls, now);
-        pins.peak = std::max(peak, static_cast<int64_t>(now));
-        pinned_bytes.catch_up(stats.total_pinned_bytes, stats.pinned_bytes);
+        if (stats.pin_calls < last.pin_calls) // it is another pool now
+            last = {};
+        advance(pins, stats.pin_calls - last.pin_calls,
+                stats.pin_calls - std::min(stats.unpin_calls, stats.pin_calls));
+        advance(pinned_bytes, stats.total_pinned_bytes - last.total_pinned_bytes,
+                stats.pinned_bytes);
         pinned_bytes.peak = static_cast<int64_t>(stats.peak_pinned_bytes);
+        last = stats;
+    }
+
+    void reset_all(void (at::Stat::*reset)())
+    {
+        std::lock_guard<std::mutex> lock(stats_mutex);
+        read_pool();
+        active.update([&](at::Stat &requests, at::Stat &bytes) {
+            for (at::Stat *stat : {&requests, &bytes, &pins, &pinned_bytes})
+                (stat->*reset)();
+        });
     }
 
     at::HostAllocator *const previous;
@@ -279,19 +288,21 @@ class Allocator final : public at::HostAllocator
     std::atomic<bool> used{false}; // until then, asking for figures must not make the pool
     std::atomic<int> captures{0};
     std::atomic<pinpool_pool *> own_pool{nullptr};
-    std::mutex stats_mutex; // guards the next two
-    Tally pins, pinned_bytes;
+    std::mutex stats_mutex; // guards the next three
+    at::Stat pins, pinned_bytes;
+    pinpool_stats last{};
     static inline thread_local int private_pools_entered = 0;
 };
 
 } // namespace
 
 // The allocator is never destroyed, because tensors die until the very end of the process.
-extern "C" __attribute__((visibility("default"))) int pinpool_torch_install(const char *options)
+extern "C" int pinpool_torch_install(const char *options)
 {
     at::HostAllocator *previous = at::getHostAllocator(at::kCUDA);
     if (!previous)
         return 0;
+    (void)pthread_atfork(nullptr, nullptr, [] { active.enter_child(); });
     auto *allocator = new Allocator(previous, options);
     at::setHostAllocator(at::kCUDA, allocator, 1);
     return at::getHostAllocator(at::kCUDA) == allocator;

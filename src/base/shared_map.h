@@ -1,0 +1,10 @@
+/* Mapping a file that processes share. */
+#ifndef PINPOOL_BASE_SHARED_MAP_H
+#define PINPOOL_BASE_SHARED_MAP_H
+
+#include <stddef.h>
+
+/* As mmap with MAP_SHARED and flags, but on a granule where it can, which huge pages need. */
+void *pp_shared_map(int file, size_t size, int flags);
+
+#endif
