@@ -1,5 +1,6 @@
 // Calls PyTorch's host allocator as its operators do, which needs no GPU.
 #include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <cstdio>
 
@@ -11,9 +12,31 @@ at::HostAllocator *host()
     return at::getHostAllocator(at::kCUDA);
 }
 
+// PyTorch's own streams need a driver.
+struct SimulatedStreams : c10::impl::NoOpDeviceGuardImpl<at::kCUDA> {
+    c10::StreamId current = 0;
+
+    c10::Stream getStream(c10::Device) const noexcept override
+    {
+        return c10::Stream(c10::Stream::UNSAFE, {at::kCUDA, 0}, current);
+    }
+
+    void *getStreamNativeHandle(c10::Stream stream) const override
+    {
+        return reinterpret_cast<void *>(stream.id()); // NOLINT(performance-no-int-to-ptr)
+    }
+};
+
 } // namespace
 
 extern "C" {
+
+void simulate_current_stream(c10::StreamId handle)
+{
+    static auto *streams = new SimulatedStreams;
+    streams->current = handle;
+    c10::impl::DeviceGuardImplRegistrar registration(at::kCUDA, streams);
+}
 
 at::DataPtr *allocate(size_t size, char *error, size_t error_size)
 {

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import pinpool
-from runtime import KIB, MIB, DeviceArray, run_python, stopped
+from runtime import KIB, MIB, SIMULATED, DeviceArray, eventually, run_python, stopped
 
 pytestmark = pytest.mark.installed
 
@@ -27,6 +27,8 @@ def host(tmp_path_factory):
     host.allocate.argtypes = c_size_t, ctypes.c_char_p, c_size_t
     host.address_of.argtypes = host.release.argtypes = (c_void_p,)
     host.name_stream.argtypes = c_void_p, c_void_p, c_int64
+    if SIMULATED:
+        host.simulate_current_stream(c_int64(0))
     return host
 
 
@@ -68,6 +70,19 @@ def test_a_use_named_under_capture_is_the_graphs(host, stream):
         host.name_stream(address, None, stream.handle)
     host.release(pointer)
     assert stats().held_bytes == before + KIB
+    destroy_graph()
+
+
+@pytest.mark.skipif(not SIMULATED, reason="needs the simulator")
+def test_what_is_allocated_under_capture_is_the_graphs_with_no_stream_named(host, stream):
+    eventually(lambda: stats().held_bytes == 0)
+    host.simulate_current_stream(c_int64(stream.handle))
+    host.begin_graph()
+    with stream.capturing() as destroy_graph:
+        host.release(allocate(host, KIB)[0])
+    host.end_graph()
+    host.simulate_current_stream(c_int64(0))
+    assert stats().held_bytes == KIB
     destroy_graph()
 
 

@@ -9,6 +9,7 @@
 #include "support/fixtures.h"
 
 #include <pinpool/channel.h>
+#include <pinpool/lazy.h>
 #include <pinpool/stage.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -247,10 +248,26 @@ static void pass_through_a_channel(void)
     ABSORB(pinpool_channel_destroy(channel));
 }
 
+/* Whatever fails, the block is not reused under the stopped stream. */
+static void record_lazily(void)
+{
+    cudaStream_t stream = new_stream();
+    pinpool_device_stream more[] = {{NULL, 0}, {NULL, 1}, {cudaStreamLegacy, 0}};
+    void *block;
+    MUST(pinpool_lazy_alloc(pool, 100, &block));
+    stop_stream(stream);
+    (void)TRY(pinpool_lazy_record(block, (pinpool_device_stream){stream, 0}));
+    (void)TRY(pinpool_lazy_free(block, more, ARRAY_LENGTH(more)));
+    pinpool_stats stats = stats_of(pool);
+    REQUIRE(stats.live_bytes == 0 && stats.pending_bytes + stats.held_bytes >= 100);
+    resume_and_finish(stream);
+}
+
 static void use_the_layers_above(void)
 {
     stage_copies();
     pass_through_a_channel();
+    record_lazily();
 }
 
 static void run(void *unused)
@@ -262,7 +279,7 @@ static void run(void *unused)
     MUST(pinpool_create(options, &pool));
     (strstr(options, "copy_threads") ? use_the_layers_above : use_blocks)();
     pinpool_pool *last = pool;
-    size_t own_streams = pool->stager ? 0 : sim->streams();
+    size_t own_streams = pool->stager ? 1 : sim->streams();
     pool = NULL;
     ABSORB(pinpool_destroy(last));
     OK(pinpool_shutdown());

@@ -17,6 +17,18 @@ TEST_EACH(a_method_copies_its_bytes_and_no_others, methods)
     }
 }
 
+TEST(a_fill_is_right_during_its_trials_and_after_them)
+{
+    char *to = memset(new_bytes(MIB, 0), 0, MIB);
+    for (int i = 0; i < COPY_TRIALS + 10; i++) {
+        char from[2 * PAGE_BYTES];
+        size_t size = i % 64 ? PAGE_BYTES + (size_t)i : (size_t)i;
+        pinpool_fill(to + 1, memset(from, i % 100 + 1, size), size);
+        REQUIRE(memcmp(to + 1, from, size) == 0 && to[0] == 0);
+    }
+    ck_assert_int_eq(to[1 + PAGE_BYTES + COPY_TRIALS + 9], 0);
+}
+
 TEST(both_methods_are_tried_and_the_faster_is_kept)
 {
     struct copier copier = {0};
