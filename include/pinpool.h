@@ -203,7 +203,7 @@ PINPOOL_API pinpool_status pinpool_cancel_waits(pinpool_pool *pool);
 /*
  * For language bindings. While a call on this thread waits, check runs about every 20 ms, and a
  * result other than 0 makes the call return CANCELLED. NULL removes it. With a check set, a staged
- * copy first waits for its stream's earlier work. The check itself must not stage a copy.
+ * copy first waits for its stream's earlier work.
  */
 PINPOOL_API void pinpool_set_interrupt(int (*check)(void *argument), void *argument);
 

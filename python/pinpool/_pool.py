@@ -113,7 +113,7 @@ class Pool(Resource):
         return numpy.ndarray(lengths, kind, buffer)
 
     def upload(self, device: object, host: object, stream: object = None) -> None:
-        """Copies host's bytes to device, on stream. When it returns, host may be changed.
+        """Copies host's bytes to device, after stream's earlier work. Then host may be changed.
 
         Without a stream it takes the current one of device's library, or else the default stream.
         """
@@ -179,8 +179,11 @@ class Pool(Resource):
 
     def close(self) -> None:
         """Waits for pending blocks and unpins everything. While a buffer lives: BusyError."""
+        self._close(math.inf)
+
+    def _close(self, patience: float) -> None:
         with suppress(InvalidError):  # closed already
-            await_pending(self.stats)
+            await_pending(self.stats, patience)
         _native.close_pool(self)
 
 
@@ -194,7 +197,7 @@ class _DefaultPool(Pool):
     def __init__(self, options: str | None) -> None:
         _native.open_pool(self, options, True)
 
-    def close(self) -> None:
+    def _close(self, patience: float) -> None:
         raise InvalidError("the default pool is the whole process's; trim it instead")
 
 

@@ -12,6 +12,8 @@ at::HostAllocator *host()
     return at::getHostAllocator(at::kCUDA);
 }
 
+unsigned long long last_graph = 1000;
+
 // PyTorch's own streams need a driver.
 struct SimulatedStreams : c10::impl::NoOpDeviceGuardImpl<at::kCUDA> {
     c10::StreamId current = 0;
@@ -67,13 +69,13 @@ int name_stream(void *address, void *context, c10::StreamId handle)
 
 void begin_graph()
 {
-    host()->begin_allocate_to_pool({7, 0}, [](c10::Stream) { return false; });
+    host()->begin_allocate_to_pool({++last_graph, 0}, [](c10::Stream) { return false; });
 }
 
 void end_graph()
 {
-    host()->end_allocate_to_pool({7, 0});
-    host()->release_pool({7, 0});
+    host()->end_allocate_to_pool({last_graph, 0});
+    host()->release_pool({last_graph, 0});
 }
 
 void empty_cache_and_reset()

@@ -93,6 +93,7 @@ def oddities(images):
         "record": Record(batch * 2, "name"),
         "tagged": data.default_collate(images).as_subclass(Tagged),
         "nothing": None,
+        "queue": collections.deque([batch + 1, torch.ones(3).expand(9000, 3), batch[1:1]]),
     }
 
 
@@ -119,7 +120,7 @@ def assert_same(ours, stock, device="cpu"):
         assert_same(vars(ours), vars(stock), device)
     elif isinstance(stock, Mapping):
         assert_same(list(ours.items()), list(stock.items()), device)
-    elif isinstance(stock, list | tuple):
+    elif isinstance(stock, list | tuple | collections.deque):
         for one, other in zip(ours, stock, strict=True):
             assert_same(one, other, device)
     else:

@@ -163,6 +163,70 @@ def test_tensors_share_memory_only_where_the_stock_loaders_do(mode):
     assert batch["twice"][1].any() == batch["views"][0].any() == bool(mode)
 
 
+def shifted(images):
+    batch = torch.cat(images)
+    return batch[:-1], batch
+
+
+def test_views_of_a_collate_fns_own_tensor_share_memory_as_the_stock_loaders_do(mode):
+    loader = DataLoader(Made(samples.image), 8, num_workers=1, collate_fn=shifted, **mode)
+    part, whole = next(iter(loader))
+    whole.zero_()
+    assert part.any() == bool(mode)
+
+
+class Buckets(data.Sampler):
+    def __iter__(self):
+        return ([random.randrange(22)] for _ in range(6))
+
+    def __len__(self):
+        return sum(1 for _ in self)
+
+
+def test_a_samplers_length_is_not_asked_for(mode):
+    assert_as_stock(mode, Made(samples.image), batch_sampler=Buckets(), num_workers=2)
+
+
+def test_a_subclass_is_not_copied(mode):
+    class Delegating(DataLoader):
+        def __getattr__(self, name):
+            return getattr(self.dataset, name)
+
+        def __del__(self):
+            self.dataset.length = 0
+
+    loader = Delegating(Made(samples.image), num_workers=1, **mode)
+    assert [sum(1 for _ in loader) for _ in "12"] == [22, 22]
+
+
+def test_a_forked_child_keeps_the_batch_that_it_inherited(mode):
+    if "device" in mode:
+        pytest.skip("a forked child cannot use the GPU")
+    loader = DataLoader(Made(samples.numbered, 60), num_workers=2, channel_size=4 * MIB, **mode)
+    fork = multiprocessing.get_context("fork")
+    batches, epoch_is_over = iter(loader), fork.Event()
+    array = next(batches).numpy()
+    child = fork.Process(
+        target=lambda kept: os._exit(not epoch_is_over.wait(60) or int(kept.any())), args=(array,)
+    )
+    child.start()
+    del array
+    assert sum(1 for _ in batches) == 59
+    epoch_is_over.set()
+    child.join()
+    assert child.exitcode == 0
+    assert_empties(channel_of(loader))
+
+
+def test_an_exception_in_a_later_epoch_ends_quietly(mode):
+    loader = DataLoader(Made(samples.numbered), 2, num_workers=1, **mode)
+    assert sum(1 for _ in loader) == 11
+    loader.dataset.make = samples.failing
+    meet_an_exception(loader)
+    del loader
+    assert footprint()[1] == 0
+
+
 def mismatched(index):
     return torch.zeros(10000 + index)
 

@@ -1,6 +1,9 @@
 """A batch's memory is not refilled under a stream that still reads it."""
 
+import itertools
 import struct
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -33,6 +36,20 @@ def test_a_returned_block_waits_for_every_possible_reader(pool, stream, monkeypa
         assert producer.take(MIB) is None
     assert producer.take(MIB) is not None
     assert device.read() == b"\5" * (2 * MIB)
+
+
+def test_a_stream_that_another_thread_draws_meanwhile_is_still_found(monkeypatch):
+    turns = (turn % 32 + 1 for turn in itertools.count() if turn not in (5, 37, 70))
+    default = SimpleNamespace(cuda_stream=0, device_index=0, priority_range=lambda: (0, 0))
+    monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
+    monkeypatch.setattr(torch.cuda, "default_stream", lambda device=0: default)
+    monkeypatch.setattr(
+        torch.cuda,
+        "Stream",
+        lambda *_, **__: SimpleNamespace(cuda_stream=next(turns), device_index=0),
+    )
+    found = struct.iter_unpack("Pq", _streams._pytorchs_streams.__wrapped__(0))
+    assert sorted(handle for handle, _ in found) == list(range(33))
 
 
 def numbered_loader(num_workers=2, **arguments):
@@ -124,3 +141,33 @@ def test_batches_may_die_and_arrive_around_a_capture(mode):
         graph.replay()
         results.append(output.clone())
     assert_numbered(results)
+
+
+@pytest.mark.gpu
+def test_growth_does_not_wait_for_an_unrelated_stream(stream):
+    loader = DataLoader(Made(lambda index: torch.zeros(2 * MIB), 12), num_workers=2, device="cuda")
+    batches = iter(loader)
+    first = loader._supply.channel.size
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)):
+        torch.cuda._sleep(10 * BUSY_CYCLES)
+        busy = torch.cuda.current_stream()
+    assert sum(1 for _ in batches) == 12
+    assert loader._supply.channel.size > first
+    assert not busy.query()
+
+
+class OnlyPins:
+    def __init__(self, samples):
+        self.tensor = torch.stack(samples)
+
+    def pin_memory(self):
+        self.tensor = self.tensor.pin_memory()
+        return self
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("mode", [{"pin_memory": True}, {"device": "cuda"}])
+def test_a_batch_that_can_only_pin_itself_is_pinned(mode, workers):
+    loader = DataLoader([torch.ones(3)], num_workers=workers, collate_fn=OnlyPins, **mode)
+    assert next(iter(loader)).tensor.is_pinned()

@@ -242,6 +242,17 @@ def test_a_pool_that_a_graph_held_is_closed_later(stream):
     assert not pinpool._lifetime._lingering
 
 
+def test_a_pool_with_a_stuck_block_is_dropped_now_and_closed_later(stream):
+    pool = pinpool.Pool()
+    buffer = pool.alloc(KIB)
+    with stopped(stream.handle):
+        buffer.record(stream)
+        del buffer, pool
+        assert len(pinpool._lifetime._lingering) == 1
+    pinpool.Pool()
+    assert not pinpool._lifetime._lingering
+
+
 def test_a_fork_and_an_exit_with_blocks_in_use_are_silent():
     program = """
         import os, sys, pinpool, runtime

@@ -70,14 +70,14 @@ bool pp_note_add(struct note *note, pinpool_device_stream stream)
             return true;
     }
     if (note->count == note->capacity) {
-        pinpool_device_stream *streams = malloc(4 * note->count * sizeof *streams);
+        pinpool_device_stream *streams = malloc(4 * (note->count + 1) * sizeof *streams);
         if (!streams)
             return false;
         memcpy(streams, note->streams, note->count * sizeof *streams);
         if (note->streams != note->inline_streams)
             free(note->streams);
         note->streams = streams;
-        note->capacity *= 4;
+        note->capacity = 4 * (note->count + 1);
     }
     note->streams[note->count++] = stream;
     return true;

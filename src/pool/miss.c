@@ -26,8 +26,12 @@ struct request {
     uint64_t cancellations;
     bool uses_in_flight;     /* at its last poll */
     struct dossier *dossier; /* in the debug mode */
+    struct waiter *waiter;   /* while it is in line */
     void *ptr;               /* the result */
 };
+
+/* The request whose interrupt check this thread is running. */
+static _Thread_local struct request *interrupted;
 
 static bool is_settled(const struct request *request, pinpool_status status)
 {
@@ -209,6 +213,34 @@ static pinpool_status take_turn(struct request *request, enum turn turn)
     }
 }
 
+static void join_line(struct request *request, struct waiter *waiter)
+{
+    pp_waiter_join(&request->pool->waiters, waiter);
+    request->waiter = waiter;
+    request->shape.arrival = waiter->since;
+}
+
+static void leave_line(struct request *request)
+{
+    if (!request->waiter)
+        return;
+    pp_forecast_drop_claim(&request->pool->arenas.heap, &request->shape);
+    pp_waiter_leave(&request->pool->waiters, request->waiter);
+    request->waiter = NULL;
+}
+
+/* A check that allocates takes this request out of the line, or it would wait behind itself. */
+static pinpool_status poll_interrupt(struct request *request, struct waiter *waiter)
+{
+    struct request *outer = interrupted;
+    interrupted = request;
+    pinpool_status status = pp_interrupt_poll();
+    interrupted = outer;
+    if (!request->waiter)
+        join_line(request, waiter);
+    return status;
+}
+
 /* Nothing announces that an event has completed, so the first in line polls for everyone. */
 static pinpool_status wait_in_line(struct request *request, struct waiter *waiter)
 {
@@ -235,7 +267,7 @@ static pinpool_status wait_in_line(struct request *request, struct waiter *waite
         if (turn == TURN_FIRST && request->uses_in_flight)
             until = earlier(until, pp_backoff_next(&backoff));
         pp_waiter_rest(waiters, waiter, turn, until);
-        status = pp_interrupt_poll();
+        status = poll_interrupt(request, waiter);
         if (status != PINPOOL_OK)
             return status;
     }
@@ -250,17 +282,17 @@ static pinpool_status wait_for_room(struct request *request)
         return refuse(request, PINPOOL_ERR_TIMEOUT);
     struct waiter waiter = {.patient = is_patient(request),
                             .cancellations = request->cancellations};
-    pp_waiter_join(&request->pool->waiters, &waiter);
-    request->shape.arrival = waiter.since;
+    join_line(request, &waiter);
     status = wait_in_line(request, &waiter);
-    pp_forecast_drop_claim(&request->pool->arenas.heap, &request->shape);
-    pp_waiter_leave(&request->pool->waiters, &waiter);
+    leave_line(request);
     return status;
 }
 
 static pinpool_status search(struct request *request)
 {
     DEFER_CANCELLATION();
+    if (interrupted)
+        leave_line(interrupted);
     request->started = pp_clock_now();
     request->deadline = pp_clock_deadline(request->timeout_ms);
     request->cancellations = request->pool->waiters.cancellations;

@@ -8,6 +8,9 @@
 /* Waking a helper takes as long as copying about this much. */
 #define MIN_SLICE (256 * KIB)
 
+/* An interrupt check may run under the queue's lock, and so must not ask for it again. */
+static _Thread_local bool is_taking_slices;
+
 /* Takes the message of this thread's last failure. Parts after offset are no longer taken. */
 static void fail_at(struct transfer *transfer, size_t offset, pinpool_status status)
 {
@@ -179,7 +182,11 @@ static pinpool_status take_slices(struct transfer *transfer)
 {
     struct slice_queue *queue = transfer->station->queue;
     void *slice;
+    if (is_taking_slices)
+        return FAIL(PINPOOL_ERR_BUSY, "a staged copy on this thread is waiting at the budget, so "
+                                      "its interrupt check or signal handler cannot stage another");
     lock_acquire(&queue->lock);
+    is_taking_slices = true;
     size_t share = share_of_budget(transfer->pool);
     transfer->slice_size = slice_size_for(transfer, share);
     pinpool_status status = take_first_slice(transfer, &slice);
@@ -193,6 +200,7 @@ static pinpool_status take_slices(struct transfer *transfer)
             break;
         (void)pinpool_alloc_ex(transfer->pool, transfer->slice_size, 0, 0, &slice);
     }
+    is_taking_slices = false;
     lock_release(&queue->lock);
     return status;
 }

@@ -72,3 +72,55 @@ TEST(a_staged_copy_behind_a_stopped_stream_can_be_interrupted)
     CUDA(cudaStreamSynchronize(stream));
     ck_assert(device_bytes_are(device, sizeof host, 7));
 }
+
+static int allocate_meanwhile(void *pool)
+{
+    if (checks_left-- == 1) {
+        resume_stream();
+        OK(pinpool_free(must_alloc(pool, KIB)));
+    }
+    return 0;
+}
+
+TEST(a_check_may_allocate_from_the_pool_that_its_thread_waits_on)
+{
+    pinpool_pool *pool = new_pool("max_pinned=2M");
+    void *block = must_alloc(pool, 2 * MIB);
+    OK(pinpool_free_async(block, new_stopped_stream()));
+    checks_left = 1;
+    pinpool_set_interrupt(allocate_meanwhile, pool);
+    new_block(pool, 2 * MIB);
+    ck_assert_int_le(checks_left, 0);
+    ck_assert_uint_eq(stats_of(pool).waiters, 0);
+}
+
+static struct {
+    pinpool_pool *pool;
+    void *device;
+    cudaStream_t stream;
+    char host[MIB];
+} staged;
+
+static pinpool_status upload(void)
+{
+    return pinpool_upload(staged.pool, staged.device, staged.host, MIB, staged.stream);
+}
+
+static int upload_meanwhile(void *status)
+{
+    *(pinpool_status *)status = upload();
+    return 1;
+}
+
+TEST(a_check_cannot_stage_a_copy_while_its_thread_waits_for_slices)
+{
+    staged.pool = new_pool("max_pinned=2M,min_staged=1");
+    staged.device = new_device_memory(MIB);
+    staged.stream = new_stream();
+    void *block = must_alloc(staged.pool, 2 * MIB);
+    OK(pinpool_free_async(block, new_stopped_stream()));
+    pinpool_status inner = PINPOOL_OK;
+    pinpool_set_interrupt(upload_meanwhile, &inner);
+    EXPECT(PINPOOL_ERR_CANCELLED, upload());
+    EXPECT(PINPOOL_ERR_BUSY, inner);
+}

@@ -9,6 +9,7 @@ from pinpool._lifetime import Resource, await_pending, close_lingering
 from pinpool._pool import Pool
 from pinpool._stats import Stats, unpack_stats
 from pinpool.torch import _streams
+from pinpool.torch._forks import Loans
 
 Token = tuple[int, int]
 
@@ -23,25 +24,35 @@ class Channel(Resource):
         self.pinned = pinned
         self._pool = pool
         self._returned: set[int] = set()
+        self._loans = Loans(self._returned)
         close_lingering()
         self.address = _native.open_channel(self, pool, size)
         by_address[self.address] = self
 
+    def lend(self, addresses: list[int]) -> None:
+        self._loans.begin(addresses)
+
     def claim(self, token: Token) -> _native.Block:
-        # CUDA has finished with memory that is not pinned when a copy's call returns.
-        return _native.claim(self, token, self._returned if self.pinned else None)
+        return _native.claim(self, token, self._returned)
 
     def free_returned(self, addresses: list[int], readers: bytes) -> None:
         """Frees those of the blocks that have been returned, once the readers have passed them."""
         for address in addresses:
             with suppress(KeyError):
                 self._returned.remove(address)
+                self._loans.end(address)
                 _native.free_after(address, readers)
 
+    def _free_for_any_reader(self, addresses: list[int]) -> None:
+        # CUDA has finished with memory that is not pinned when a copy's call returns.
+        if addresses:
+            self.free_returned(addresses, _streams.possible_readers() if self.pinned else b"")
+
     def sweep(self) -> None:
-        # The blocks first: each died before the readers are listed.
-        if addresses := list(self._returned):
-            self.free_returned(addresses, _streams.possible_readers())
+        returned = list(self._returned)
+        self._free_for_any_reader(
+            [block for block in returned if not self._loans.is_inherited(block)]
+        )
 
     def discard(self, pid: int) -> None:
         _native.discard(self, pid)
@@ -49,11 +60,11 @@ class Channel(Resource):
     def stats(self) -> Stats:
         return unpack_stats(_native.channel_stats(self))
 
-    def close(self) -> None:
+    def _close(self, patience: float) -> None:
         with suppress(InvalidError):  # it was never opened
             self.discard(0)  # in a forked child this raises, before anything can reach CUDA
-            self.sweep()
-            await_pending(self.stats)
+            self._free_for_any_reader(list(self._returned))  # a child keeps its own mapping
+            await_pending(self.stats, patience)
         _native.close_channel(self)
 
 
@@ -81,5 +92,5 @@ class Producer(Resource):
             with suppress(Error):  # the channel is gone
                 _native.give_back(self, self._returned.pop())
 
-    def close(self) -> None:
+    def _close(self, patience: float) -> None:
         _native.close_producer(self)

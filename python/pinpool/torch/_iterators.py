@@ -1,16 +1,19 @@
 """The stock iterators, with their order, seeds and errors, and another way for batches."""
 
 # mypy: allow-untyped-calls
-import copy
 import queue
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
+from torch.utils import data
 from torch.utils.data import _utils, dataloader
 
+from pinpool._errors import Error
 from pinpool.torch import _channel, _collate, _streams
+from pinpool.torch._leaves import pin
 from pinpool.torch._parcel import Delivery
 from pinpool.torch._supply import pool_for
 from pinpool.torch._upload import Upload, side_stream
@@ -24,11 +27,23 @@ _BATCHES_WITH_CONSUMER = 3 + _streams.BATCHES_AHEAD
 _NOTICE_BYTES = 128
 
 
-def _stand_in(loader: "DataLoader[Any]", **changes: Any) -> Any:
-    """What the stock iterator is shown. It pins nothing, but still warns if there is no GPU."""
-    shown = copy.copy(loader)
-    vars(shown).update(changes, pin_memory=loader.pin_memory and not torch.cuda.is_available())
-    return shown
+class _StandIn:
+    """The loader as the stock iterator sees it. It pins nothing, but warns if there is no GPU."""
+
+    def __init__(self, loader: "DataLoader[Any]", collate_fn: Callable[[Any], Any]) -> None:
+        self._shown = loader
+        self.collate_fn = collate_fn
+        self.pin_memory = loader.pin_memory and not torch.cuda.is_available()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._shown, name)
+
+
+def _harmless_length(sampler: Any) -> int | None:
+    """A user's __len__ may draw random numbers, and the stock iterator never calls it."""
+    inner = sampler.sampler if type(sampler) is data.BatchSampler else sampler
+    is_stock = type(inner) in (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
+    return len(sampler) if is_stock else None
 
 
 class SingleProcessIterator(dataloader._SingleProcessDataLoaderIter):
@@ -43,7 +58,7 @@ class SingleProcessIterator(dataloader._SingleProcessDataLoaderIter):
         self._is_ours = loader.collate_fn is dataloader.default_collate
         direct = self._is_ours and _collate.has_stock_stacking()
         collate = _collate.collate_pinned if direct else loader.collate_fn
-        super().__init__(_stand_in(loader, collate_fn=collate))
+        super().__init__(cast(Any, _StandIn(loader, collate)))
 
     def _next_data(self) -> Any:
         if not (self._device and self._pacer):
@@ -93,7 +108,7 @@ class MultiProcessIterator(dataloader._MultiProcessingDataLoaderIter):
         self._send_idx = 0
         self._prepare(loader)
         packer = Packer(loader.collate_fn, self._notice, shares_memory=not loader._pins())
-        super().__init__(_stand_in(loader, collate_fn=packer))
+        super().__init__(cast(Any, _StandIn(loader, packer)))
         self._peekable = _PeekableQueue(self._data_queue)
         self._data_queue = self._peekable  # type: ignore[assignment]
 
@@ -124,17 +139,19 @@ class MultiProcessIterator(dataloader._MultiProcessingDataLoaderIter):
         super()._try_put_index()
 
     def _next_data(self) -> Any:
-        if self._pacer and self._channel:
+        if self._channel:
             self._channel.sweep()
         if self._pacer:
             self._pacer.step(self._device)
         delivery: Delivery = super()._next_data()
+        if not self._device and (channel := _channel.by_address.get(delivery.address)):
+            channel.lend(delivery.blocks)
         self._follow_size(delivery)
         if self._device:
             batch = self._start_upload(delivery, self._device).finish()
             self._prefetch(self._device)
             return batch
-        return _utils.pin_memory.pin_memory(delivery.batch) if self._pins else delivery.batch
+        return pin(delivery.batch) if self._pins else delivery.batch
 
     def _follow_size(self, delivery: Delivery) -> None:
         if delivery.needed_bytes > self._largest_batch:
@@ -146,18 +163,18 @@ class MultiProcessIterator(dataloader._MultiProcessingDataLoaderIter):
             self._supply.warn_once(delivery.needed_bytes)
 
     def _batches_at_once(self) -> int:
-        batches = (self._prefetch_factor or 0) * self._num_workers + _BATCHES_WITH_CONSUMER
-        with suppress(TypeError, NotImplementedError):  # a sampler need not know its length
-            return min(batches, len(self) + _BATCHES_WITH_CONSUMER)
-        return batches
+        under_way = (self._prefetch_factor or 0) * self._num_workers
+        length = _harmless_length(self._index_sampler)
+        return min(under_way, length or under_way) + _BATCHES_WITH_CONSUMER
 
     @staticmethod
     def _start_upload(delivery: Delivery, device: torch.device) -> Upload:
         if delivery.upload is None:
             delivery.upload = Upload(delivery.batch, device, is_ours=True)
             delivery.batch = None
-            # The blocks that died just now were never in the user's hands.
             if channel := _channel.by_address.get(delivery.address):
+                channel.lend(delivery.blocks)
+                # Those that died just now were never in the user's hands.
                 channel.free_returned(delivery.blocks, _streams.packed(side_stream(device)))
         upload: Upload = delivery.upload
         return upload
@@ -167,7 +184,7 @@ class MultiProcessIterator(dataloader._MultiProcessingDataLoaderIter):
         self._peekable.take_in()
         here = dict(self._peekable.arrived)
         here.update({index: task[1] for index, task in self._task_info.items() if len(task) == 2})
-        deliveries = {index: data for index, data in here.items() if isinstance(data, Delivery)}
+        deliveries = {index: item for index, item in here.items() if isinstance(item, Delivery)}
         if deliveries:
             with suppress(Exception):  # it comes again in that batch's own turn
                 self._start_upload(deliveries[min(deliveries)], device)
@@ -181,9 +198,10 @@ class MultiProcessIterator(dataloader._MultiProcessingDataLoaderIter):
         self._peekable.arrived.clear()
         for worker in self._workers:
             worker.join(_utils.MP_STATUS_CHECK_INTERVAL)  # or it could still make a token
-            for channel in filter(None, [self._channel, *(pair[0] for pair in self._outgrown)]):
-                channel.discard(cast(int, worker.pid))
-        if self._channel:
-            self._channel.sweep()
+        for channel in filter(None, [self._channel, *(pair[0] for pair in self._outgrown)]):
+            with suppress(Error):  # the garbage collector may have closed it first
+                for worker in self._workers:
+                    channel.discard(cast(int, worker.pid))
+                channel.sweep()
         self._outgrown.clear()
         self._channel = None

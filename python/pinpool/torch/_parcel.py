@@ -7,6 +7,7 @@ import io
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -63,13 +64,24 @@ def _storage_of(piece: Piece, delivery: Delivery) -> torch.UntypedStorage:
     return torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
 
 
+def tensor_at(
+    storages: list[torch.UntypedStorage],
+    piece: int,
+    offset: int,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+) -> torch.Tensor:
+    """The structure calls this with a Place's fields, and the unpickler adds the storages."""
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storages[piece], offset, shape, strides)
+
+
 class _Unpickler(pickle.Unpickler):
     storages: list[torch.UntypedStorage]
 
-    def persistent_load(self, place: Any) -> torch.Tensor:
-        piece, offset, dtype, shape, strides = place
-        tensor = torch.empty(0, dtype=dtype, device="cpu")
-        return tensor.set_(self.storages[piece], offset, shape, strides)
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return partial(tensor_at, self.storages) if found is tensor_at else found
 
 
 def _open(

@@ -1,6 +1,7 @@
 """Which streams may be reading a batch, and how far the CPU may run ahead of them."""
 
 import struct
+import threading
 import time
 from collections import deque
 from functools import cache
@@ -12,7 +13,8 @@ from pinpool._pool import Pool
 
 BATCHES_AHEAD = 2
 _PATIENCE_SECONDS = 1.0
-_MAX_POOLED_STREAMS = 4096
+_DRAWS = 32 * 32  # a set has 32
+_drawing = threading.RLock()
 
 
 def packed(stream: torch.cuda.Stream) -> bytes:
@@ -24,14 +26,12 @@ def packed(stream: torch.cuda.Stream) -> bytes:
 def _pytorchs_streams(device: int) -> bytes:
     """torch.cuda.Stream hands out a fixed set for each priority, in turn. They last for good."""
     found = {packed(torch.cuda.default_stream(device))}
-    with torch.cuda.device(device):
+    with _drawing, torch.cuda.device(device):
         lowest, highest = torch.cuda.default_stream().priority_range()
         for priority in range(highest, lowest + 1):
-            for _ in range(_MAX_POOLED_STREAMS):
-                stream = packed(torch.cuda.Stream(device, priority=priority))
-                if stream in found:
-                    break
-                found.add(stream)
+            # Many rounds, because other threads' draws take streams out of each.
+            for _ in range(_DRAWS):
+                found.add(packed(torch.cuda.Stream(device, priority=priority)))
     return b"".join(found)
 
 

@@ -37,6 +37,8 @@ def pool_for(*, pinned: bool) -> Pool:
 class Supply:
     def __init__(self) -> None:
         self.channel: Channel | None = None
+        # Unpinning waits for the whole GPU, so that is left for the next epoch's start.
+        self._outgrown: list[Channel] = []
         self._pid = os.getpid()
         self._fixed_size: int | None = None
         self._pinned = False
@@ -54,6 +56,7 @@ class Supply:
             self.channel = None
         self._pid, self._fixed_size, self._pinned = os.getpid(), fixed_size, pinned
         self._device, self._refused = device, None
+        self._outgrown.clear()
         if self.channel:
             return
         if fixed_size is None:
@@ -64,7 +67,10 @@ class Supply:
     def _open(self, size: int) -> None:
         # Memory is pinned under the current device's context, which must not be a new one.
         with torch.cuda.device(self._device) if self._pinned else nullcontext():
-            self.channel = Channel(pool_for(pinned=self._pinned), size, pinned=self._pinned)
+            channel = Channel(pool_for(pinned=self._pinned), size, pinned=self._pinned)
+        if self.channel and self._pinned:
+            self._outgrown.append(self.channel)
+        self.channel = channel
 
     def _try_to_open(self, wanted: int) -> None:
         """Takes at most half of what the budget has left, since others need pinned memory too."""

@@ -1,53 +1,16 @@
 """Moving a batch to the GPU on a side stream."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
 from functools import cache
 from typing import Any
 
 import torch
 
 from pinpool.torch._collate import is_plain
+from pinpool.torch._leaves import convert_leaves
 from pinpool.torch._supply import pool_for
 
 # From here on staging is faster than pinning a copy, and pins far less.
 _MIN_STAGED_BYTES = 16 << 20
-
-
-def _convert_leaves(batch: Any, convert: Callable[[Any], Any]) -> Any:
-    """A leaf is whatever has a method named to. Containers keep their types."""
-    if callable(getattr(type(batch), "to", None)):
-        return convert(batch)
-    if isinstance(batch, Mapping):
-        items = {key: _convert_leaves(value, convert) for key, value in batch.items()}
-        return _refilled(batch, items)
-    if isinstance(batch, list):
-        converted = copy.copy(batch)
-        converted[:] = [_convert_leaves(item, convert) for item in batch]
-        return converted
-    if isinstance(batch, tuple):
-        make = getattr(batch, "_make", type(batch))
-        return make([_convert_leaves(item, convert) for item in batch])
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        record = copy.copy(batch)
-        for name in (field.name for field in dataclasses.fields(batch)):
-            if hasattr(batch, name):
-                object.__setattr__(record, name, _convert_leaves(getattr(batch, name), convert))
-        return record
-    return batch
-
-
-def _refilled(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
-    if isinstance(mapping, MutableMapping):
-        converted = copy.copy(mapping)
-        for key, value in items.items():
-            converted[key] = value
-        return converted
-    try:
-        return type(mapping)(items)  # type: ignore[call-arg]
-    except TypeError:
-        return items
 
 
 @cache
@@ -66,7 +29,7 @@ class Upload:
         self._is_whole = True
         stream = side_stream(device)
         with torch.cuda.device(device), torch.cuda.stream(stream):
-            self._batch = _convert_leaves(batch, self._start)
+            self._batch = convert_leaves(batch, self._start)
             self._done = stream.record_event()
 
     def _start(self, leaf: Any) -> Any:
@@ -93,4 +56,7 @@ class Upload:
         if self._is_whole:
             return self._batch
         # What these allocate is out of sight, so they move on the stream that will use it.
-        return _convert_leaves(self._batch, lambda leaf: leaf.to(self.device))
+        return convert_leaves(self._batch, self._move_late)
+
+    def _move_late(self, leaf: Any) -> Any:
+        return leaf.to(self.device) if hasattr(type(leaf), "to") else leaf.pin_memory()

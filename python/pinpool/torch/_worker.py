@@ -14,7 +14,7 @@ from pinpool import _native
 from pinpool._errors import Error
 from pinpool.torch._channel import Producer
 from pinpool.torch._collate import is_plain, redirect_stacking
-from pinpool.torch._parcel import Parcel, Piece, Place
+from pinpool.torch._parcel import Parcel, Piece, Place, tensor_at
 
 # Smaller tensors go in the pickle. They are what programs keep, and would splinter the channel.
 MIN_BLOCK_BYTES = 16 << 10
@@ -25,13 +25,8 @@ class _Slot(NamedTuple):
     size: int
 
 
-def _span_of(tensor: torch.Tensor) -> int:
-    """The elements from its first to its last."""
-    if tensor.numel() == 0:
-        return 0
-    return 1 + sum(
-        (length - 1) * s for length, s in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+def _place_of(tensor: torch.Tensor, piece: int, offset: int) -> Place:
+    return Place(piece, offset, tensor.dtype, tuple(tensor.shape), tensor.stride())
 
 
 class _Packing:
@@ -43,7 +38,7 @@ class _Packing:
         self._thread = threading.get_ident()
         self._slots: list[_Slot] = []  # that collate has filled
         self._pieces: list[_Slot | bytes] = []
-        self._places: dict[int, tuple[torch.Tensor, Place]] = {}
+        self._copied_storages: dict[int, int] = {}  # their pieces, by identity
         self.needed_bytes = 0
         self.found_no_room = False
 
@@ -72,8 +67,7 @@ class _Packing:
         if slot in self._pieces and not self._shares_memory:
             return None
         piece = self._pieces.index(slot) if slot in self._pieces else self._add(slot)
-        offset = (address - slot.address) // tensor.itemsize
-        return Place(piece, offset, tensor.dtype, tuple(tensor.shape), tensor.stride())
+        return _place_of(tensor, piece, (address - slot.address) // tensor.itemsize)
 
     def _copy(self, address: int, size: int) -> _Slot | None:
         if (block := self._take(size)) is None:
@@ -82,28 +76,33 @@ class _Packing:
         _native.gather(block.address, [address], size)
         return _Slot(block.address, size)
 
-    def _place_copy(self, tensor: torch.Tensor) -> Place | None:
-        if _span_of(tensor) > 2 * tensor.numel():
-            tensor = tensor.clone()
-        address, size = tensor.data_ptr(), _span_of(tensor) * tensor.itemsize
-        piece: _Slot | bytes | None
+    def _add_copy(self, address: int, size: int) -> int | None:
         if size < MIN_BLOCK_BYTES:
-            piece = _native.read_bytes(address, size)
-        elif (piece := self._copy(address, size)) is None:
-            self.needed_bytes += size
-            return None
-        return Place(self._add(piece), 0, tensor.dtype, tuple(tensor.shape), tensor.stride())
+            return self._add(_native.read_bytes(address, size))
+        if slot := self._copy(address, size):
+            return self._add(slot)
+        self.needed_bytes += size
+        return None
+
+    def _place_copy(self, tensor: torch.Tensor) -> Place | None:
+        """A view of a much larger storage, such as the data set's, is copied without the rest."""
+        storage = tensor.untyped_storage()
+        address, offset = storage.data_ptr(), int(tensor.storage_offset())
+        # Not its address, which pickling a tensor subclass on it would give up for reuse.
+        if storage._cdata in self._copied_storages:
+            piece: int | None = self._copied_storages[storage._cdata]
+        elif storage.nbytes() <= 2 * tensor.nbytes:
+            piece = self._add_copy(address, storage.nbytes())
+            if piece is not None and self._shares_memory:
+                self._copied_storages[storage._cdata] = piece
+        else:
+            tensor, offset = tensor if tensor.is_contiguous() else tensor.clone(), 0
+            piece = self._add_copy(tensor.data_ptr(), tensor.nbytes)
+        return None if piece is None else _place_of(tensor, piece, offset)
 
     def place(self, thing: Any) -> Place | None:
-        """None leaves the thing to PyTorch's own pickling."""
-        if not is_plain(thing):
-            return None
-        if id(thing) in self._places:
-            return self._places[id(thing)][1]
-        place = self._place_in_slot(thing) or self._place_copy(thing)
-        if place and self._shares_memory:
-            self._places[id(thing)] = thing, place
-        return place
+        """None leaves the thing to PyTorch's own pickling. The pickler keeps each thing alive."""
+        return (self._place_in_slot(thing) or self._place_copy(thing)) if is_plain(thing) else None
 
     def _hand_over(self, slot: _Slot) -> Piece:
         """What the collate_fn has kept a tensor in stays the worker's, and a copy is sent."""
@@ -117,16 +116,15 @@ class _Packing:
         return ordinary
 
     def finish(self) -> list[Piece]:
-        self._places.clear()
         return [self._hand_over(p) if isinstance(p, _Slot) else p for p in self._pieces]
 
 
 class _Pickler(ForkingPickler):
     packing: _Packing
 
-    def persistent_id(self, thing: Any) -> tuple[Any, ...] | None:
+    def reducer_override(self, thing: Any) -> Any:
         place = self.packing.place(thing)
-        return place and tuple(place)
+        return (tensor_at, tuple(place)) if place else NotImplemented
 
 
 class Packer:

@@ -1,0 +1,74 @@
+"""A forked child shares the channel, so the batches that it inherits stay until it has gone."""
+
+import os
+import select
+import threading
+from collections.abc import Callable
+from weakref import WeakSet
+
+
+class _Child:
+    """It holds a pipe's writing end until it exits or execs, and so do its own children."""
+
+    def __init__(self, reading_end: int | None) -> None:
+        self._reading_end = reading_end  # None: there was no pipe, so it counts for good
+
+    def is_alive(self) -> bool:
+        if self._reading_end is None:
+            return True
+        poll = select.poll()
+        poll.register(self._reading_end, select.POLLHUP)
+        return not poll.poll(0)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self._reading_end is not None:
+            close(self._reading_end)
+
+
+class Loans:
+    """One channel's blocks that the user has been given, with the children that inherited each."""
+
+    def __init__(self, returned: set[int]) -> None:
+        self._returned = returned
+        self._heirs: dict[int, list[_Child]] = {}
+        _all_loans.add(self)
+
+    def begin(self, addresses: list[int]) -> None:
+        self._heirs.update((address, []) for address in addresses)
+
+    def end(self, address: int) -> None:
+        self._heirs.pop(address, None)
+
+    def is_inherited(self, address: int) -> bool:
+        return any(child.is_alive() for child in self._heirs.get(address, ()))
+
+    def heirs_of_live_blocks(self) -> list[list[_Child]]:
+        return [heirs for block, heirs in self._heirs.copy().items() if block not in self._returned]
+
+
+_all_loans: WeakSet[Loans] = WeakSet()
+_fork = threading.local()
+
+
+def _before_fork() -> None:
+    _fork.writing_end = None
+    lists = [heirs for loans in list(_all_loans) for heirs in loans.heirs_of_live_blocks()]
+    if not lists:
+        return
+    try:
+        reading_end, _fork.writing_end = os.pipe()
+    except OSError:
+        reading_end = None
+    newborn = _Child(reading_end)
+    for heirs in lists:
+        heirs[:] = [*filter(_Child.is_alive, heirs), newborn]
+
+
+def _after_fork() -> None:
+    if _fork.writing_end is not None:
+        os.close(_fork.writing_end)
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork, after_in_child=_all_loans.clear
+)
