@@ -11,10 +11,14 @@ EXTRA_DIST = LICENSE .clang-format .clang-tidy docs scripts pyproject.toml examp
 	python/requirements-dev.txt python/setup.py python/tests
 CLEANFILES =
 check_PROGRAMS =
+MORE_TESTS =
 
 include src/local.am
 include bench/local.am
 include tests/local.am
+include src/cpp.am
+include src/trace.am
+include src/plot.am
 
 check_PROGRAMS += examples/loader
 examples_loader_LDADD = $(CLIENT_LIBS)
