@@ -6,7 +6,7 @@ AM_CPPFLAGS = $(PINPOOL_CPPFLAGS) -I$(srcdir)/include $(CUDA_CPPFLAGS)
 AM_CFLAGS = $(PINPOOL_CFLAGS)
 CLIENT_LIBS = libpinpool.la $(CUDA_LIBS)
 
-EXTRA_DIST = LICENSE .clang-format .clang-tidy docs scripts pyproject.toml examples/train.py \
+EXTRA_DIST = CONTRIBUTING.md LICENSE .clang-format .clang-tidy docs scripts pyproject.toml examples/train.py \
 	python/from_root.py python/native python/pinpool python/pyproject.toml \
 	python/requirements-dev.txt python/setup.py python/tests
 CLEANFILES =
@@ -14,6 +14,7 @@ check_PROGRAMS =
 MORE_TESTS =
 
 include src/local.am
+include man/local.am
 include bench/local.am
 include tests/local.am
 include src/cpp.am

@@ -39,12 +39,13 @@ PINPOOL_API pinpool_status pinpool_jemalloc_alloc(pinpool_jemalloc *allocator, s
                                                   void **ptr);
 
 /*
- * As pinpool_record, but ptr must be the object's first address: a record of an inner one protects
- * nothing. The object must then go to one of the two frees below, never to dallocx or free.
+ * Records a use, as pinpool_record does. ptr must be the object's first address: an inner one
+ * protects nothing. The object must then go to pinpool_jemalloc_free or
+ * pinpool_jemalloc_free_async, never to dallocx or free.
  */
 PINPOOL_API pinpool_status pinpool_jemalloc_record(const void *ptr, struct CUstream_st *stream);
 
-/* As pinpool_free: no CUDA call, no wait, and no protection for a copy that nobody recorded. */
+/* Frees an object, as pinpool_free does: no wait, and no protection for an unrecorded copy. */
 PINPOOL_API pinpool_status pinpool_jemalloc_free(void *ptr);
 
 /* Records, then frees. If the record fails the object is still freed, as held. */

@@ -12,16 +12,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define PINPOOL_VERSION_MAJOR 0
-#define PINPOOL_VERSION_MINOR 1
+#define PINPOOL_VERSION_MAJOR 1
+#define PINPOOL_VERSION_MINOR 0
 #define PINPOOL_VERSION_PATCH 0
 
 /* Values of timeout_ms, beside 0 (never wait) and a number of milliseconds. */
 #define PINPOOL_WAIT_FOREVER ((int64_t)-1)
 #define PINPOOL_WAIT_DEFAULT ((int64_t)-2)
 
-/* With debug=on a freed block is filled with this 16-bit value: NaN as any float of 2 to 8 bytes.
- */
+/* With debug=on a freed block is filled with these 16 bits: NaN as any float of 2 to 8 bytes. */
 #define PINPOOL_POISON 0x7ff5
 
 #if defined(__GNUC__)
@@ -140,9 +139,9 @@ PINPOOL_API pinpool_status pinpool_shutdown(void);
 PINPOOL_API pinpool_status pinpool_alloc(pinpool_pool *pool, size_t size, void **ptr);
 
 /*
- * As pinpool_alloc, but also waits for other threads' frees, first come first served, and then
- * gives TIMEOUT. PINPOOL_WAIT_DEFAULT waits as pinpool_alloc does. alignment is 0, or a power of
- * two up to 2 MiB.
+ * Allocates with an alignment and a timeout. alignment is 0, or a power of two up to 2 MiB. At the
+ * budget it also waits for other threads' frees, first come first served, and then gives TIMEOUT.
+ * timeout_ms is 0 or more, PINPOOL_WAIT_FOREVER, or PINPOOL_WAIT_DEFAULT to wait as pinpool_alloc.
  */
 PINPOOL_API pinpool_status pinpool_alloc_ex(pinpool_pool *pool, size_t size, size_t alignment,
                                             int64_t timeout_ms, void **ptr);
@@ -201,9 +200,9 @@ PINPOOL_API pinpool_status pinpool_trim(pinpool_pool *pool, size_t keep_bytes);
 PINPOOL_API pinpool_status pinpool_cancel_waits(pinpool_pool *pool);
 
 /*
- * For language bindings. While a call on this thread waits, check runs about every 20 ms, and a
- * result other than 0 makes the call return CANCELLED. NULL removes it. With a check set, a staged
- * copy first waits for its stream's earlier work.
+ * Lets a language's runtime end this thread's waits. During one, check runs about every 20 ms, and
+ * a result other than 0 makes the call return CANCELLED. NULL removes it. With a check set, a
+ * staged copy first waits for its stream's earlier work.
  */
 PINPOOL_API void pinpool_set_interrupt(int (*check)(void *argument), void *argument);
 
@@ -218,15 +217,16 @@ PINPOOL_API pinpool_status pinpool_describe(pinpool_pool *pool, pinpool_descript
 /* Sets peak_pinned_bytes to pinned_bytes. */
 PINPOOL_API pinpool_status pinpool_reset_peak(pinpool_pool *pool);
 
+/* Gives a few constant words for a status. */
 PINPOOL_API const char *pinpool_status_string(pinpool_status status);
 
-/* This thread's last failure: cause, figures, remedy. Valid until its next pinpool call. */
+/* Describes this thread's last failure: cause, figures, remedy. Valid until its next call. */
 PINPOOL_API const char *pinpool_last_error(void);
 
 /* Lets an allocator built on a pool report its own failures through pinpool_last_error. */
 PINPOOL_API void pinpool_set_last_error(const char *message);
 
-/* The running library's version, such as "0.1.0". */
+/* Gives the running library's version, such as "1.0.0". */
 PINPOOL_API const char *pinpool_version(void);
 
 /* Twins that take stream 0 as the calling thread's own stream. The macros below select them. */

@@ -27,7 +27,8 @@ typedef struct pinpool_token {
 
 /* The consumer's calls. They are thread-safe, except for the destroy. */
 
-/* Pins size bytes, rounded up to 2 MiB, under pool's budget. The pool must outlive the channel. */
+/* Makes a channel of size bytes, rounded up to 2 MiB, under the budget of a pool that outlives it.
+ */
 PINPOOL_API pinpool_status pinpool_channel_create(pinpool_pool *pool, size_t size,
                                                   pinpool_channel **channel);
 
@@ -37,7 +38,7 @@ PINPOOL_API pinpool_status pinpool_channel_create(pinpool_pool *pool, size_t siz
  */
 PINPOOL_API pinpool_status pinpool_channel_destroy(pinpool_channel *channel);
 
-/* A short printable text for pinpool_producer_connect. It lasts as long as the channel. */
+/* Gives a short printable text for pinpool_producer_connect. It lasts as long as the channel. */
 PINPOOL_API const char *pinpool_channel_address(const pinpool_channel *channel);
 
 /* Gives the token's block, and its size unless size is NULL. Any other token gives INVALID. */
@@ -50,7 +51,7 @@ PINPOOL_API pinpool_status pinpool_channel_claim(pinpool_channel *channel, pinpo
  */
 PINPOOL_API pinpool_status pinpool_channel_discard(pinpool_channel *channel, int64_t pid);
 
-/* As pinpool_get_stats, for the channel's memory. A block is live from when a producer takes it. */
+/* Is pinpool_get_stats for the channel's memory. A block is live once a producer takes it. */
 PINPOOL_API pinpool_status pinpool_channel_get_stats(pinpool_channel *channel, pinpool_stats *stats,
                                                      size_t stats_size);
 
@@ -59,10 +60,11 @@ PINPOOL_API pinpool_status pinpool_channel_get_stats(pinpool_channel *channel, p
  * One thread at a time may use a producer; others, and a forked child, connect their own.
  */
 
+/* Joins the channel at an address from pinpool_channel_address, and maps its memory. */
 PINPOOL_API pinpool_status pinpool_producer_connect(const char *address,
                                                     pinpool_producer **producer);
 
-/* The blocks that it has made no token for go back to the channel. Accepts NULL. */
+/* Leaves the channel. The blocks that it has made no token for go back. Accepts NULL. */
 PINPOOL_API pinpool_status pinpool_producer_close(pinpool_producer *producer);
 
 /*

@@ -19,7 +19,7 @@ typedef struct pinpool_device_stream {
     int64_t device;             /* whose legacy stream is meant; unused for other streams */
 } pinpool_device_stream;
 
-/* As pinpool_alloc, for a block that only pinpool_lazy_free may free. */
+/* Allocates as pinpool_alloc does, a block that only pinpool_lazy_free may free. */
 PINPOOL_API pinpool_status pinpool_lazy_alloc(pinpool_pool *pool, size_t size, void **ptr);
 
 /*

@@ -19,11 +19,11 @@
 extern "C" {
 #endif
 
-/* Returns when host may be changed or freed. The bytes are there for later work on stream. */
+/* Copies to the device, for later work on stream. Returns when host may be changed or freed. */
 PINPOOL_API pinpool_status pinpool_upload(pinpool_pool *pool, void *device, const void *host,
                                           size_t size, struct CUstream_st *stream);
 
-/* Copies after the earlier work on stream, and returns when the bytes are in host. */
+/* Copies from the device, after the earlier work on stream. Returns when the bytes are in host. */
 PINPOOL_API pinpool_status pinpool_download(pinpool_pool *pool, void *host, const void *device,
                                             size_t size, struct CUstream_st *stream);
 
@@ -37,10 +37,10 @@ PINPOOL_API pinpool_status pinpool_upload_file(pinpool_pool *pool, void *device,
                                                struct CUstream_st *stream, size_t *arrived);
 
 /*
- * As memcpy, but past the CPU's cache where that is faster. For the parts of a batch of many
- * megabytes that the GPU will read next. Makes no CUDA call.
+ * Copies as memcpy does, but past the CPU's cache where that is faster. For the parts of a batch of
+ * many megabytes that the GPU will read next. Makes no CUDA call.
  */
-PINPOOL_API void pinpool_fill(void *to, const void *from, size_t size);
+PINPOOL_API void pinpool_host_copy(void *to, const void *from, size_t size);
 
 /* Twins that take stream 0 as the calling thread's own stream. The macros below select them. */
 PINPOOL_API pinpool_status pinpool_upload_per_thread(pinpool_pool *pool, void *device,

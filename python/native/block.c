@@ -173,7 +173,7 @@ FUNCTION(gather)
         if (count * size < MIN_UNCACHED_BATCH)
             memcpy(target, source, size);
         else
-            pinpool_fill(target, source, size);
+            pinpool_host_copy(target, source, size);
     }
     Py_RETURN_NONE;
 }

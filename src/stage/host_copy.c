@@ -77,7 +77,7 @@ void pp_host_copy(struct copier *copier, char *to, const char *from, size_t size
 }
 
 /* The caller says that the whole is large, so only a part that is too short to time is exempt. */
-void pinpool_fill(void *to, const void *from, size_t size)
+void pinpool_host_copy(void *to, const void *from, size_t size)
 {
     static struct copier copier;
     if (size >= PAGE_BYTES)

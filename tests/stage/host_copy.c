@@ -23,7 +23,7 @@ TEST(a_fill_is_right_during_its_trials_and_after_them)
     for (int i = 0; i < COPY_TRIALS + 10; i++) {
         char from[2 * PAGE_BYTES];
         size_t size = i % 64 ? PAGE_BYTES + (size_t)i : (size_t)i;
-        pinpool_fill(to + 1, memset(from, i % 100 + 1, size), size);
+        pinpool_host_copy(to + 1, memset(from, i % 100 + 1, size), size);
         REQUIRE(memcmp(to + 1, from, size) == 0 && to[0] == 0);
     }
     ck_assert_int_eq(to[1 + PAGE_BYTES + COPY_TRIALS + 9], 0);

@@ -59,6 +59,21 @@ on_runtime() {
     "$SOURCE_DIR/tests/run" "$@"
 }
 
+# Usage: make_into PREFIX TARGET
+make_into() {
+    "$MAKE" -s -C "$BUILD_DIR" prefix="$1" exec_prefix="$1" bindir="$1/bin" libdir="$1/lib" \
+        includedir="$1/include" pkgconfigdir="$1/lib/pkgconfig" mandir="$1/share/man" \
+        DESTDIR= "$2"
+}
+
+# Usage: compile COMPILER ARGUMENT...
+compile() {
+    needs pkg-config
+    needs_plain_build
+    # shellcheck disable=SC2046,SC2086 # lists
+    "$@" -o program $(pkg-config --cflags --libs ${package:-pinpool})
+}
+
 # Usage: exits STATUS COMMAND...  Leaves the command's output in the files out and err.
 exits() {
     local status=0

@@ -1,0 +1,78 @@
+"""The released names and signatures, and the manual's code. A release may only add to them."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from runtime import SIMULATED, run_python
+
+import pinpool
+
+TOP = Path(__file__).parents[2]
+
+RELEASED = {
+    "Pool": "options=None, /, **more",
+    "default_pool": "options=None, /, **more",
+    "record": "memory, stream",
+    "wait": "memory, timeout=None",
+    "Buffer.record": "self, stream",
+    "Buffer.wait": "self, timeout=None",
+    "Pool.alloc": "self, size, *, alignment=0, timeout=None",
+    "Pool.empty": "self, shape, dtype=<class 'float'>, *, timeout=None",
+    "Pool.upload": "self, device, host, stream=None",
+    "Pool.download": "self, host, device, stream=None",
+    "Pool.upload_file": "self, device, file, stream=None, *, offset=0, size=None, direct=False",
+    "Pool.stats": "self",
+    "Pool.report": "self, *, json=False",
+    "Pool.reserve": "self, size",
+    "Pool.trim": "self, keep_bytes=0",
+    "Pool.reset_peak": "self",
+    "Pool.cancel_waits": "self",
+    "Pool.close": "self",
+    "torch.install": "options=None, /, **more",
+    "cupy.install": "options=None, /, **more",
+}
+
+
+def bare_parameters(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+
+
+@pytest.mark.parametrize(("name", "released"), RELEASED.items())
+def test_a_released_signature_stands(name, released):
+    function = pinpool
+    for part in name.split("."):
+        function = getattr(function, part)
+    assert str(inspect.Signature(bare_parameters(function))) == f"({released})"
+
+
+def test_the_loader_takes_the_stock_ones_arguments_in_their_places():
+    ours, stock = map(bare_parameters, (pinpool.torch.DataLoader, torch.utils.data.DataLoader))
+    positional = [each for each in stock if each.kind is each.POSITIONAL_OR_KEYWORD]
+    assert ours[: len(positional)] == positional
+    assert {"device", "channel_size"} <= {each.name for each in ours}
+
+
+def blocks_of(page):
+    return re.findall(r"```python\n(.*?)```", (TOP / page).read_text(), re.DOTALL)
+
+
+SETUP = """
+import pinpool, torch
+dataset, device = torch.rand(100, 8), "cuda" if torch.cuda.is_available() else "cpu"
+"""
+CUPY_SETUP = "import cupy; stream, gpu = cupy.cuda.Stream(), cupy.empty((256, 1024), 'float32')\n"
+SIMULATED_CUPY = """
+import runtime, types
+stream, memory = runtime.Stream(), runtime.DeviceArray(1 << 20)
+gpu = types.SimpleNamespace(set=lambda array, on: on.copy(memory, array.ctypes.data))
+"""
+
+
+def test_the_manuals_code_runs():
+    blocks = blocks_of("README.md") + blocks_of("docs/python.md")
+    checks = "assert sum(map(len, loader)) == 100 and pool.stats().total_blocks == 1"
+    run_python(SETUP + (SIMULATED_CUPY if SIMULATED else CUPY_SETUP) + "".join(blocks) + checks)
