@@ -1,6 +1,7 @@
 """pinpool.torch.DataLoader beside the stock one: from memory, from JPEGs, and feeding a model."""
 
 import io
+import statistics
 import time
 from collections.abc import Callable
 from functools import cache, partial
@@ -91,11 +92,27 @@ def seconds_for_pinned_copy() -> float:
     return medians({"": copy})[""][0]
 
 
+def timed_collate(samples: list[Any]) -> tuple[Any, float]:
+    begun = time.perf_counter()
+    return data.default_collate(samples), time.perf_counter() - begun
+
+
+def seconds_in_collate() -> float:
+    order = data.RandomSampler(images(), replacement=True, num_samples=104 * BATCH)
+    loader = pinpool.torch.DataLoader(
+        images(), BATCH, sampler=order, num_workers=WORKERS, collate_fn=timed_collate, device="cuda"
+    )
+    return statistics.mean([seconds for _, seconds in loader][40:])
+
+
 def bench_loader() -> None:
     print(f"loader: a 2 GiB data set in memory, on {torch.cuda.get_device_name()}")
     seconds = compare(images(), 104, 24, lambda *_: None, list(LOADERS))
     pinned = seconds_for_pinned_copy()
     print(f"  the pinned rate is {BATCH_BYTES / pinned / 1e9:.1f} GB/s")
+    stacking = seconds_in_collate()
+    limit = WORKERS * BATCH_BYTES / stacking / 1e9
+    print(f"  a worker stacks a batch in {stacking * 1e3:.1f} ms, which allows {limit:.1f} GB/s")
     stock = seconds.pop(STOCK)
     for name, ours in seconds.items():
         judge(f"6 times the stock loader ({name})", stock / ours, stock / ours >= 6)

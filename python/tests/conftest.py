@@ -62,3 +62,14 @@ def pool():
 @pytest.fixture
 def stream():
     return runtime.Stream()
+
+
+@pytest.fixture(
+    params=[
+        pytest.param({}, id="plain"),
+        pytest.param({"pin_memory": True}, id="pinned", marks=pytest.mark.gpu),
+        pytest.param({"device": "cuda"}, id="device", marks=pytest.mark.gpu),
+    ]
+)
+def mode(request):
+    return request.param

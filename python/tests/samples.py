@@ -129,3 +129,7 @@ def assert_same(ours, stock, device="cpu"):
 
 def bits(tensor):
     return tensor.cpu().resolve_conj().flatten().clone().view(torch.uint8)
+
+
+def channel_of(loader):
+    return loader._supply.channel

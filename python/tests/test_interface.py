@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from runtime import SIMULATED, run_python
 
 import pinpool
+from runtime import SIMULATED, run_python
 
 TOP = Path(__file__).parents[2]
 

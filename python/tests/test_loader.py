@@ -1,38 +1,22 @@
 """The loader beside the stock one."""
 
 import copy
-import gc
-import multiprocessing
-import os
 import random
 import threading
 import time
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch.utils import data
 
-import pinpool
 import samples
 from pinpool.torch import DataLoader, FallbackWarning
-from runtime import MIB, eventually
-from samples import Made, assert_same
+from runtime import MIB
+from samples import Made, assert_same, channel_of
 
 pytestmark = pytest.mark.filterwarnings("error::pinpool.torch.FallbackWarning")
-
-
-@pytest.fixture(
-    params=[
-        pytest.param({}, id="plain"),
-        pytest.param({"pin_memory": True}, id="pinned", marks=pytest.mark.gpu),
-        pytest.param({"device": "cuda"}, id="device", marks=pytest.mark.gpu),
-    ]
-)
-def mode(request):
-    return request.param
 
 
 def epochs_of(loader):
@@ -91,10 +75,6 @@ def test_out_of_order_batches_all_arrive(mode):
     assert sorted(batch.mean().item() for batch in loader) == list(range(22))
 
 
-def channel_of(loader):
-    return loader._supply.channel
-
-
 def collate_into_dict(tensors):
     return {"batch": data.default_collate(tensors)}
 
@@ -150,12 +130,6 @@ def test_a_collate_fn_that_keeps_a_full_channel_is_still_right(mode):
     assert len(caught_by(lambda: assert_as_stock(mode, dataset, own, **arguments))) == 1
 
 
-def test_a_batch_outlives_its_loader(mode):
-    batch = next(iter(DataLoader(Made(samples.numbered), 2, num_workers=1, **mode)))
-    gc.collect()
-    assert batch[1].eq(1).all()
-
-
 def test_tensors_share_memory_only_where_the_stock_loaders_do(mode):
     loader = DataLoader(Made(samples.image), 8, num_workers=1, collate_fn=samples.oddities, **mode)
     batch = next(iter(loader))
@@ -197,34 +171,6 @@ def test_a_subclass_is_not_copied(mode):
 
     loader = Delegating(Made(samples.image), num_workers=1, **mode)
     assert [sum(1 for _ in loader) for _ in "12"] == [22, 22]
-
-
-def test_a_forked_child_keeps_the_batch_that_it_inherited(mode):
-    if "device" in mode:
-        pytest.skip("a forked child cannot use the GPU")
-    loader = DataLoader(Made(samples.numbered, 60), num_workers=2, channel_size=4 * MIB, **mode)
-    fork = multiprocessing.get_context("fork")
-    batches, epoch_is_over = iter(loader), fork.Event()
-    array = next(batches).numpy()
-    child = fork.Process(
-        target=lambda kept: os._exit(not epoch_is_over.wait(60) or int(kept.any())), args=(array,)
-    )
-    child.start()
-    del array
-    assert sum(1 for _ in batches) == 59
-    epoch_is_over.set()
-    child.join()
-    assert child.exitcode == 0
-    assert_empties(channel_of(loader))
-
-
-def test_an_exception_in_a_later_epoch_ends_quietly(mode):
-    loader = DataLoader(Made(samples.numbered), 2, num_workers=1, **mode)
-    assert sum(1 for _ in loader) == 11
-    loader.dataset.make = samples.failing
-    meet_an_exception(loader)
-    del loader
-    assert footprint()[1] == 0
 
 
 def mismatched(index):
@@ -280,65 +226,3 @@ def test_bad_arguments_are_clear_errors(arguments, error, message):
 def test_a_used_loader_can_be_copied(mode):
     loader = DataLoader(Made(samples.numbered, 2), num_workers=1, **mode)
     assert_same(list(loader), list(copy.deepcopy(loader)), mode.get("device", "cpu"))
-
-
-def footprint():
-    gc.collect()
-    descriptors = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
-    threads = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
-    stats = pinpool.default_pool().stats()
-    return (
-        multiprocessing.active_children(),
-        sum("pinpool-channel" in name for name in descriptors + threads),
-        Path("/proc/self/maps").read_text().count("pinpool-channel"),
-        stats.pinned_bytes - stats.cached_bytes,
-    )
-
-
-def assert_empties(channel):
-    channel.sweep()
-    eventually(lambda: channel.stats().live_bytes == 0)
-
-
-def break_early(loader):
-    for _ in loader:
-        time.sleep(0.2)
-        break
-
-
-def meet_an_exception(loader):
-    with pytest.raises(KeyError, match="broken"):
-        list(loader)
-
-
-def meet_a_death(loader):
-    with pytest.raises(RuntimeError, match=r"exited unexpectedly|killed by signal"):
-        list(loader)
-
-
-@pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize(
-    ("make", "end"),
-    [
-        (samples.numbered, break_early),
-        (samples.failing, meet_an_exception),
-        (samples.dying, meet_a_death),
-    ],
-)
-def test_an_early_end_leaves_nothing_behind(mode, make, end, persistent):
-    eventually(lambda: not footprint()[0])  # the workers of earlier tests
-    before = footprint()
-    loader = DataLoader(Made(make, 60), 2, num_workers=2, persistent_workers=persistent, **mode)
-    end(loader)
-    gc.collect()
-    if not persistent:
-        assert_empties(channel_of(loader))
-    del loader
-    assert footprint() == before
-
-
-def test_persistent_workers_do_not_fill_the_channel_over_many_breaks(mode):
-    arguments = {"num_workers": 2, "persistent_workers": True, "channel_size": 4 * MIB}
-    loader = DataLoader(Made(samples.numbered), **arguments, **mode)
-    for _ in range(20):
-        assert next(iter(loader)).eq(0).all()
