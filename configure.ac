@@ -26,6 +26,7 @@ AC_SEARCH_LIBS([dlsym], [dl])
 
 PINPOOL_COMPILER_FLAGS
 PINPOOL_CUDA
+PINPOOL_JANSSON
 PINPOOL_JEMALLOC
 PINPOOL_NUMA
 PINPOOL_FIND_VALGRIND
@@ -38,6 +39,7 @@ AC_MSG_NOTICE([pinpool $PACKAGE_VERSION
   prefix:            $prefix
   CUDA:              $CUDA_VERSION, in $CUDA_LIBDIR
   pinpool-jemalloc:  $pinpool_jemalloc
+  pinpool plot:      $pinpool_jansson
   libnuma:           $pinpool_numa
   tells Valgrind:    $pinpool_valgrind
   tests:             $pinpool_tests])

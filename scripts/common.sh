@@ -48,6 +48,7 @@ need() {
     for pair; do
         case ${pair%:*} in
         libcheck) [ -n "${CHECK_LIBS:-}" ] || pkg-config --exists check 2>/dev/null ;;
+        libjansson) [ -n "${JANSSON_LIBS:-}" ] || pkg-config --exists jansson 2>/dev/null ;;
         libjemalloc) [ -n "${JEMALLOC_LIBS:-}" ] || pkg-config --exists jemalloc 2>/dev/null ;;
         libnuma) pkg-config --exists numa 2>/dev/null ;;
         *) have "${pair%:*}" ;;
@@ -135,7 +136,7 @@ reconfigure() {
 
 configure_build() {
     if [ ! -f "$build_dir/Makefile" ] || [ -n "$(cd "$source_dir" &&
-        find configure.ac Makefile.am ./*/local.am m4 include -newer "$build_dir/Makefile")" ]; then
+        find configure.ac Makefile.am ./*/*.am m4 include -newer "$build_dir/Makefile")" ]; then
         reconfigure ""
     fi
 }

@@ -81,9 +81,7 @@ void survey_advise(struct survey *survey)
     else
         advise_on_sources(survey);
     uint64_t memory =
-        survey->host.cgroup_limit_bytes && survey->host.cgroup_limit_bytes < survey->host.ram_bytes
-            ? survey->host.cgroup_limit_bytes
-            : survey->host.ram_bytes;
+        cgroup_binds(survey) ? survey->host.cgroup_limit_bytes : survey->host.ram_bytes;
     if (survey->conf_budget > memory / survey->host.ranks)
         advise(survey, "PINPOOL_CONF's max_pinned is more than this process's share of memory, so "
                        "the kernel may kill it before the budget is reached.");

@@ -4,16 +4,13 @@
 
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
+#include <getopt.h>
 #include <pinpool.h>
 #include <stdbool.h>
 #include <time.h>
 
 #define MIB ((size_t)1 << 20)
-
-static inline double mebibytes(uint64_t bytes)
-{
-    return (double)bytes / (double)MIB;
-}
+#define SIMULATED_WARNING "This is the SIMULATED CUDA runtime: the rates say nothing about a GPU."
 
 static inline double seconds_now(void)
 {
@@ -38,6 +35,8 @@ enum outcome {
 /* Prints "pinpool: message" on standard error, and gives outcome. */
 enum outcome complain(enum outcome outcome, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
+/* Complains that what was done to a file failed, with errno's reason. */
+enum outcome cannot(const char *verb, const char *name);
 /* These complain unless the call succeeded. */
 enum outcome check_cuda(cudaError_t error, const char *doing);
 enum outcome check_pool(pinpool_status status);
@@ -46,12 +45,26 @@ enum outcome check_pool(pinpool_status status);
 void progress_show(uint64_t done, uint64_t total);
 void progress_clear(void);
 
+struct syntax {
+    const char *help;
+    const char *operand;          /* as the help names it; NULL if the command takes none */
+    const struct option *options; /* with "help" as 'h' */
+    enum outcome (*take)(int option, const char *value, void *arguments);
+};
+
+/*
+ * Whether the command is to run. If not, it has printed the help or complained: see outcome.
+ * The operand is left in argv[optind].
+ */
+bool parse_arguments(const struct syntax *syntax, int argc, char **argv, void *arguments,
+                     enum outcome *outcome);
 /* These complain of a value that they do not accept. */
 enum outcome parse_size(const char *flag, const char *text, size_t *size);
 enum outcome parse_device(const char *text, int *device);
 enum outcome refuse_device(int device, int count);
 
 enum outcome info_command(int argc, char **argv);
+enum outcome plot_command(int argc, char **argv);
 enum outcome stage_command(int argc, char **argv);
 
 #endif

@@ -7,11 +7,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static enum outcome cannot(const char *verb, const struct input *input)
-{
-    return complain(FAILED_IO, "cannot %s %s: %s", verb, input->name, strerror(errno));
-}
-
 enum outcome input_open(struct input *input, const char *path)
 {
     bool standard = strcmp(path, "-") == 0;
@@ -19,10 +14,10 @@ enum outcome input_open(struct input *input, const char *path)
     input->descriptor = standard ? dup(STDIN_FILENO) : open(path, O_RDONLY | O_CLOEXEC);
     struct stat facts;
     if (input->descriptor < 0 || fstat(input->descriptor, &facts) != 0)
-        return cannot("open", input);
+        return cannot("open", input->name);
     if (S_ISDIR(facts.st_mode)) {
         errno = EISDIR;
-        return cannot("read", input);
+        return cannot("read", input->name);
     }
     /* Files under /proc claim to be empty, and may differ at every read. */
     off_t start = lseek(input->descriptor, 0, SEEK_CUR);
@@ -38,10 +33,10 @@ enum outcome input_set_capacity(struct input *input, size_t capacity)
 {
     input->memory_file = memfd_create("pinpool", MFD_CLOEXEC);
     if (input->memory_file < 0 || ftruncate(input->memory_file, (off_t)capacity) != 0)
-        return cannot("make a buffer for", input);
+        return cannot("make a buffer for", input->name);
     void *window = mmap(NULL, capacity, PROT_READ | PROT_WRITE, MAP_SHARED, input->memory_file, 0);
     if (window == MAP_FAILED)
-        return cannot("make a buffer for", input);
+        return cannot("make a buffer for", input->name);
     input->window = window;
     input->capacity = capacity;
     return SUCCEEDED;
@@ -56,7 +51,7 @@ enum outcome input_next_window(struct input *input)
         ssize_t count = read(input->descriptor, input->window + input->window_size,
                              input->capacity - input->window_size);
         if (count < 0 && errno != EINTR)
-            return cannot("read", input);
+            return cannot("read", input->name);
         ended = count == 0;
         input->window_size += count > 0 ? (size_t)count : 0;
     }
@@ -77,7 +72,7 @@ enum outcome input_read(const struct input *input, size_t offset, void *to, size
         ssize_t count =
             pread(place.descriptor, (char *)to + done, size - done, (off_t)(place.position + done));
         if (count < 0 && errno != EINTR)
-            return cannot("read", input);
+            return cannot("read", input->name);
         if (count == 0)
             return complain(FAILED_IO, "%s became shorter while it was being read", input->name);
         done += count > 0 ? (size_t)count : 0;

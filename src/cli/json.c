@@ -1,33 +1,25 @@
 #include "json.h"
 
+#include "text.h"
+
 #include <inttypes.h>
-#include <locale.h>
 #include <stdio.h>
-#include <string.h>
-#include <wchar.h>
 
 static int depth;
 static bool has_member;
 
 static void print_quoted(const char *text)
 {
-    locale_t utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", (locale_t)0);
-    locale_t before = uselocale(utf8);
     putchar('"');
     while (*text) {
-        wchar_t code;
-        size_t length = mbrtowc(&code, text, strlen(text), &(mbstate_t){0});
-        bool valid = length <= 4 && code <= 0x10ffff;
-        if (!valid || code < ' ' || code == '"' || code == '\\')
-            printf("\\u%04x", valid ? (unsigned)code : 0xfffdU);
+        const char *start = text;
+        unsigned code = next_character(&text);
+        if (code == REPLACEMENT_CHARACTER || code < ' ' || code == '"' || code == '\\')
+            printf("\\u%04x", code);
         else
-            printf("%.*s", (int)length, text);
-        text += valid ? length : 1;
+            printf("%.*s", (int)(text - start), start);
     }
     putchar('"');
-    uselocale(before);
-    if (utf8)
-        freelocale(utf8);
 }
 
 static void begin_value(const char *key)
@@ -39,7 +31,7 @@ static void begin_value(const char *key)
     has_member = true;
 }
 
-void json_open(const char *key, char bracket)
+void emit_open(const char *key, char bracket)
 {
     begin_value(key);
     putchar(bracket);
@@ -47,7 +39,7 @@ void json_open(const char *key, char bracket)
     has_member = false;
 }
 
-void json_close(char bracket)
+void emit_close(char bracket)
 {
     depth--;
     if (has_member)
@@ -56,7 +48,7 @@ void json_close(char bracket)
     has_member = true;
 }
 
-void json_string(const char *key, const char *text)
+void emit_string(const char *key, const char *text)
 {
     begin_value(key);
     if (text)
@@ -65,25 +57,31 @@ void json_string(const char *key, const char *text)
         printf("null");
 }
 
-void json_count(const char *key, uint64_t value)
+void emit_count(const char *key, uint64_t value)
 {
     begin_value(key);
     printf("%" PRIu64, value);
 }
 
-void json_real(const char *key, double value, int decimals)
+void emit_known_count(const char *key, int64_t value)
 {
-    begin_value(key);
-    printf("%.*f", decimals, value);
+    if (value < 0)
+        emit_string(key, NULL);
+    else
+        emit_count(key, (uint64_t)value);
 }
 
-void json_bool(const char *key, bool value)
+void emit_known_real(const char *key, double value, int decimals)
+{
+    begin_value(key);
+    if (value < 0)
+        printf("null");
+    else
+        printf("%.*f", decimals, value);
+}
+
+void emit_bool(const char *key, bool value)
 {
     begin_value(key);
     printf("%s", value ? "true" : "false");
-}
-
-void json_null(const char *key)
-{
-    json_string(key, NULL);
 }

@@ -1,32 +1,37 @@
 /* The pinpool command. */
 #include "cli.h"
 
-#include <errno.h>
 #include <stdio.h>
 #include <string.h>
 
-static const char usage[] =
+static const char help[] =
     "Usage: pinpool COMMAND [OPTION]...\n"
+    "\n"
+    "Look at a host, measure its copies and draw what a pool did, with pinpool, the caching\n"
+    "allocator for pinned host memory. \"pinpool COMMAND --help\" describes each command.\n"
     "\n"
     "  info        describe the GPUs, the sources and the limits of this host\n"
     "  stage FILE  stream a file to the GPU through the pool, and verify it\n"
+    "  plot TRACE  draw a pool's trace as an SVG picture\n"
     "  --version   print the library's version\n"
-    "  --help      print this; \"pinpool COMMAND --help\" says more\n";
+    "  --help      print this help\n";
 
 static enum outcome run(int argc, char **argv)
 {
     if (argc < 2) {
-        (void)fputs(usage, stderr);
+        (void)fputs(help, stderr);
         return FAILED_USAGE;
     }
     if (strcmp(argv[1], "info") == 0)
         return info_command(argc - 1, argv + 1);
     if (strcmp(argv[1], "stage") == 0)
         return stage_command(argc - 1, argv + 1);
+    if (strcmp(argv[1], "plot") == 0)
+        return plot_command(argc - 1, argv + 1);
     if (strcmp(argv[1], "--version") == 0)
         printf("pinpool %s\n", pinpool_version());
     else if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0)
-        (void)fputs(usage, stdout);
+        (void)fputs(help, stdout);
     else
         return complain(FAILED_USAGE, "there is no command \"%s\"; see pinpool --help", argv[1]);
     return SUCCEEDED;
@@ -36,6 +41,6 @@ int main(int argc, char **argv)
 {
     enum outcome outcome = run(argc, argv);
     if ((fflush(stdout) != 0 || ferror(stdout)) && outcome == SUCCEEDED)
-        outcome = complain(FAILED_IO, "cannot write the output: %s", strerror(errno));
+        outcome = cannot("write", "standard output");
     return (int)outcome;
 }

@@ -1,6 +1,7 @@
 #include "report.h"
 
 #include "json.h"
+#include "text.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -16,7 +17,7 @@ static const struct {
 
 static double gigabytes_per_second(const struct upload_result *result, enum method method)
 {
-    return result->bytes ? (double)result->bytes / result->seconds[method] / 1e9 : 0;
+    return result->bytes ? (double)result->bytes / result->seconds[method] / 1e9 : -1;
 }
 
 void report_as_text(const struct input *input, const struct upload_result *result)
@@ -32,14 +33,14 @@ void report_as_text(const struct input *input, const struct upload_result *resul
                gigabytes_per_second(result, method), result->seconds[method]);
     printf("\nVerified: every byte read back from the device matches, for each method.\n");
     const pinpool_stats *stats = &result->stats;
-    printf("Pool: %" PRIu64 " blocks from %.4g MiB pinned at the peak, on %s; %" PRIu64
+    printf("Pool: %" PRIu64 " blocks from %s pinned at the peak, on %s; %" PRIu64
            " pin calls, %" PRIu64 " unpin calls, %" PRIu64 " waits at the budget.\n",
-           stats->total_blocks, mebibytes(stats->peak_pinned_bytes), result->pool.source,
-           stats->pin_calls, stats->unpin_calls, stats->total_waits);
+           stats->total_blocks, size_label((double)stats->peak_pinned_bytes).text,
+           result->pool.source, stats->pin_calls, stats->unpin_calls, stats->total_waits);
     if (!input->rereadable)
         printf("The input can be read only once, so the timed reads came from a copy in memory.\n");
     if (result->simulated)
-        printf("This ran on the SIMULATED CUDA runtime: the rates say nothing about a GPU.\n");
+        puts(SIMULATED_WARNING);
 }
 
 #define STAT(name)                                                                                 \
@@ -78,30 +79,32 @@ static void print_json_stats(const pinpool_stats *stats)
     const size_t count = sizeof fields / sizeof fields[0];
     _Static_assert(sizeof fields / sizeof fields[0] == sizeof *stats / sizeof(uint64_t),
                    "every field is reported");
-    json_open("stats", '{');
+    emit_open("stats", '{');
     for (size_t i = 0; i < count; i++)
-        json_count(fields[i].key, fields[i].value);
-    json_close('}');
+        emit_count(fields[i].key, fields[i].value);
+    emit_close('}');
 }
 
 void report_as_json(const struct input *input, const struct upload_result *result)
 {
-    json_open(NULL, '{');
-    json_string("file", input->name);
-    json_string("device", result->device_name);
-    json_string("source", result->pool.source);
-    json_bool("simulated", result->simulated);
-    json_count("bytes", result->bytes);
-    json_count("batch_bytes", result->batch_size);
-    json_bool("verified", true);
-    json_open("methods", '{');
+    emit_open(NULL, '{');
+    emit_string("version", pinpool_version());
+    emit_bool("simulated", result->simulated);
+    emit_count("device", (uint64_t)result->device);
+    emit_string("device_name", result->device_name);
+    emit_string("source", result->pool.source);
+    emit_string("file", input->name);
+    emit_count("file_bytes", result->bytes);
+    emit_count("batch_bytes", result->batch_size);
+    emit_bool("verified", true);
+    emit_open("methods", '{');
     for (enum method method = 0; method < METHODS; method++) {
-        json_open(method_names[method].key, '{');
-        json_real("seconds", result->seconds[method], 6);
-        json_real("gb_per_s", gigabytes_per_second(result, method), 3);
-        json_close('}');
+        emit_open(method_names[method].key, '{');
+        emit_known_real("elapsed_seconds", result->seconds[method], 6);
+        emit_known_real("to_device_gb_per_s", gigabytes_per_second(result, method), 3);
+        emit_close('}');
     }
-    json_close('}');
+    emit_close('}');
     print_json_stats(&result->stats);
-    json_close('}');
+    emit_close('}');
 }

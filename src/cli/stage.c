@@ -1,79 +1,55 @@
 /* pinpool stage: its arguments, and the order of its work. */
 #include "report.h"
 
-#include <getopt.h>
-#include <stdio.h>
-
 static const char help[] =
     "Usage: pinpool stage [OPTION]... FILE\n"
-    "Stream FILE (- for standard input) to the GPU in batches with pinpool_upload_file, whose\n"
-    "threads read into pinned slices. Do the same on one thread from pageable memory, and with a\n"
-    "cudaHostAlloc for each batch. Verify what each left on the device, and print their rates.\n"
     "\n"
-    "  --batch SIZE    bytes in a batch, such as 512K or 64M (8M)\n"
-    "  --direct        have the pool's reads bypass the page cache, and so measure the disk\n"
-    "  --device N      the GPU to use (0)\n"
-    "  --pool OPTIONS  the pool's options, such as max_pinned=64M; PINPOOL_CONF wins over them\n"
-    "  --json          print the result as JSON\n"
-    "  --help          print this\n"
+    "Stream FILE (- for standard input) to the GPU in batches with pinpool_upload_file, whose\n"
+    "threads read into pinned slices. Do the same on one thread from pageable memory, and with\n"
+    "a cudaHostAlloc for each batch. Verify what each left on the GPU, and print their rates.\n"
     "\n"
     "Each part of the file is read once before it is timed, so the rates leave out the disk.\n"
-    "Exit status: 0 verified, 1 the device's bytes differ, 2 wrong usage, 3 a read or write\n"
-    "failed, 4 no GPU, or CUDA or the pool failed.\n";
+    "\n"
+    "  --device N      the GPU to measure on (default: 0)\n"
+    "  --batch SIZE    bytes in a batch, such as 512K or 64M (default: 8M)\n"
+    "  --direct        have the pool's reads bypass the page cache, and so measure the disk\n"
+    "  --pool OPTIONS  the pool's options, such as max_pinned=64M; PINPOOL_CONF wins over them\n"
+    "  --json          print the result as JSON\n"
+    "  --help          print this help\n"
+    "\n"
+    "Exit status: 0 success; 1 the GPU's bytes differ from the file's; 2 wrong usage; 3 the\n"
+    "input could not be read, or the output written; 4 there is no GPU, or CUDA or the pool\n"
+    "failed.\n";
 
 struct arguments {
-    const char *path;
     size_t batch_size;
     int device;
     const char *pool_options;
     bool direct;
     bool json;
-    bool help;
 };
 
-static enum outcome parse_option(int option, struct arguments *arguments)
-{
-    switch (option) {
-    case 'b':
-        return parse_size("--batch", optarg, &arguments->batch_size);
-    case 'd':
-        return parse_device(optarg, &arguments->device);
-    case 'p':
-        arguments->pool_options = optarg;
-        return SUCCEEDED;
-    case 'D':
-        arguments->direct = true;
-        return SUCCEEDED;
-    case 'j':
-        arguments->json = true;
-        return SUCCEEDED;
-    case 'h':
-        arguments->help = true;
-        return SUCCEEDED;
-    default: /* getopt has said what is wrong */
-        return complain(FAILED_USAGE, "see pinpool stage --help");
-    }
-}
+static const struct option options[] = {
+    {"batch", required_argument, NULL, 'b'},
+    {"device", required_argument, NULL, 'd'},
+    {"pool", required_argument, NULL, 'p'},
+    {"json", no_argument, NULL, 'j'},
+    {"direct", no_argument, NULL, 'D'},
+    {"help", no_argument, NULL, 'h'},
+    {NULL, 0, NULL, 0},
+};
 
-static enum outcome parse_arguments(int argc, char **argv, struct arguments *arguments)
+static enum outcome take_option(int option, const char *value, void *to)
 {
-    static const struct option options[] = {
-        {"batch", required_argument, NULL, 'b'},
-        {"device", required_argument, NULL, 'd'},
-        {"pool", required_argument, NULL, 'p'},
-        {"json", no_argument, NULL, 'j'},
-        {"direct", no_argument, NULL, 'D'},
-        {"help", no_argument, NULL, 'h'},
-        {NULL, 0, NULL, 0},
-    };
-    for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
-        enum outcome outcome = parse_option(option, arguments);
-        if (outcome != SUCCEEDED || arguments->help)
-            return outcome;
-    }
-    if (argc - optind != 1)
-        return complain(FAILED_USAGE, "stage takes one FILE; see pinpool stage --help");
-    arguments->path = argv[optind];
+    struct arguments *arguments = to;
+    if (option == 'b')
+        return parse_size("--batch", value, &arguments->batch_size);
+    if (option == 'd')
+        return parse_device(value, &arguments->device);
+    if (option == 'p')
+        arguments->pool_options = value;
+    arguments->direct |= option == 'D';
+    arguments->json |= option == 'j';
     return SUCCEEDED;
 }
 
@@ -109,13 +85,12 @@ static enum outcome stage(const struct arguments *arguments, struct input *input
 enum outcome stage_command(int argc, char **argv)
 {
     struct arguments arguments = {.batch_size = 8 * MIB};
-    enum outcome outcome = parse_arguments(argc, argv, &arguments);
-    if (arguments.help)
-        (void)fputs(help, stdout);
-    if (outcome != SUCCEEDED || arguments.help)
+    enum outcome outcome;
+    if (!parse_arguments(&(struct syntax){help, "FILE", options, take_option}, argc, argv,
+                         &arguments, &outcome))
         return outcome;
     struct input input;
-    outcome = input_open(&input, arguments.path);
+    outcome = input_open(&input, argv[optind]);
     if (outcome == SUCCEEDED)
         outcome = stage(&arguments, &input);
     input_close(&input);

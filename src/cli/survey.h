@@ -54,6 +54,12 @@ struct survey {
     int advice_count;
 };
 
+static inline bool cgroup_binds(const struct survey *survey)
+{
+    return survey->host.cgroup_limit_bytes > 0 &&
+           survey->host.cgroup_limit_bytes < survey->host.ram_bytes;
+}
+
 /* survey.c. What is missing on the host is a finding, and no failure. */
 enum outcome survey_host(struct survey *survey);
 /* rates.c */

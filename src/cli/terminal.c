@@ -1,9 +1,11 @@
 /* Standard error: complaints and the progress bar. */
 #include "cli.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 static bool bar_is_drawn;
@@ -40,6 +42,11 @@ enum outcome complain(enum outcome outcome, const char *format, ...)
     (void)fputc('\n', stderr);
     va_end(arguments);
     return outcome;
+}
+
+enum outcome cannot(const char *verb, const char *name)
+{
+    return complain(FAILED_IO, "cannot %s %s: %s", verb, name, strerror(errno));
 }
 
 enum outcome check_cuda(cudaError_t error, const char *doing)

@@ -173,11 +173,10 @@ static enum outcome prepare(struct job *job)
 
 static enum outcome describe_device(struct upload_result *result)
 {
-    int device = 0;
     struct cudaDeviceProp properties;
-    cudaError_t error = cudaGetDevice(&device);
+    cudaError_t error = cudaGetDevice(&result->device);
     if (error == cudaSuccess)
-        error = cudaGetDeviceProperties(&properties, device);
+        error = cudaGetDeviceProperties(&properties, result->device);
     if (error == cudaSuccess)
         (void)snprintf(result->device_name, sizeof result->device_name, "%s", properties.name);
     result->simulated = runtime_is_simulated();

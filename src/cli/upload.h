@@ -7,6 +7,7 @@
 enum method { THROUGH_POOL, FROM_PAGEABLE, PIN_EACH_BATCH, METHODS };
 
 struct upload_result {
+    int device;
     char device_name[256];
     bool simulated;
     uint64_t bytes;
