@@ -171,3 +171,15 @@ struct heap_usage pp_heap_usage(struct heap *heap)
     lock_release(&heap->lock);
     return usage;
 }
+
+void pp_heap_visit(struct heap *heap, void (*visit)(void *context, const struct extent *extent),
+                   void *context)
+{
+    lock_acquire(&heap->lock);
+    LIST_FOR_EACH (node, &heap->chunks) {
+        const struct chunk *chunk = CONTAINER_OF(node, struct chunk, link);
+        for (const struct extent *extent = chunk->first; extent; extent = extent->above)
+            visit(context, extent);
+    }
+    lock_release(&heap->lock);
+}

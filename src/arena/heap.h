@@ -67,5 +67,8 @@ pinpool_status pp_heap_take(struct heap *heap, const struct shape *shape, struct
 void pp_heap_give(struct heap *heap, struct extent *extent);
 
 struct heap_usage pp_heap_usage(struct heap *heap);
+/* Shows every extent, chunk by chunk. visit runs under the heap's lock, which frees need. */
+void pp_heap_visit(struct heap *heap, void (*visit)(void *context, const struct extent *extent),
+                   void *context);
 
 #endif

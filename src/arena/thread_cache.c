@@ -95,9 +95,21 @@ struct thread_cache *pp_caches_add_mine(struct cache_set *set)
     return cache;
 }
 
-/* Needs the registry's lock. */
-static void drain_stocked(struct cache_set *set)
+/* Needs the registry's lock, and the owner outside. */
+static size_t stock_of(const struct thread_cache *cache)
 {
+    size_t bytes = cache->large_bytes;
+    for (unsigned i = 0; i < SMALL_CLASSES; i++)
+        bytes += cache->bins[i].count * size_of_class(i);
+    return bytes;
+}
+
+enum visit { VISIT_TO_COUNT, VISIT_TO_EMPTY };
+
+/* Needs the registry's lock. Gives the bytes that it leaves in the caches. */
+static size_t visit_stocked(struct cache_set *set, enum visit visit)
+{
+    size_t bytes = 0;
     bool any = false;
     LIST_FOR_EACH (node, &set->caches) {
         struct thread_cache *cache = cache_at(node);
@@ -107,7 +119,7 @@ static void drain_stocked(struct cache_set *set)
         }
     }
     if (!any)
-        return;
+        return 0;
     bool fenced = pp_biased_barrier();
     LIST_FOR_EACH (node, &set->caches) {
         struct thread_cache *cache = cache_at(node);
@@ -115,10 +127,14 @@ static void drain_stocked(struct cache_set *set)
             continue;
         if (fenced) {
             pp_biased_await_owner(&cache->lock);
-            empty_cache(set, cache);
+            if (visit == VISIT_TO_EMPTY)
+                empty_cache(set, cache);
+            else
+                bytes += stock_of(cache);
         }
         pp_biased_depart(&cache->lock);
     }
+    return bytes;
 }
 
 void pp_caches_drain(struct cache_set *set)
@@ -127,8 +143,17 @@ void pp_caches_drain(struct cache_set *set)
     lock_acquire(&registry_lock);
     if (mine) /* this one needs no barrier */
         empty_cache(set, mine);
-    drain_stocked(set);
+    visit_stocked(set, VISIT_TO_EMPTY);
     lock_release(&registry_lock);
+}
+
+/* Both under the lock, or a drain in between would have its blocks counted twice. */
+size_t pp_caches_free_bytes(struct cache_set *set)
+{
+    lock_acquire(&registry_lock);
+    size_t bytes = visit_stocked(set, VISIT_TO_COUNT) + pp_arenas_usage(set->arenas).free_bytes;
+    lock_release(&registry_lock);
+    return bytes;
 }
 
 size_t pp_caches_sum(struct cache_set *set, uint64_t sums[COUNTERS])

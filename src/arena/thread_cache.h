@@ -59,6 +59,8 @@ void pp_caches_destroy(struct cache_set *set);
 struct thread_cache *pp_caches_add_mine(struct cache_set *set);
 /* Returns every thread's blocks to the arenas. */
 void pp_caches_drain(struct cache_set *set);
+/* What is free in the caches, the arenas and the heap. It moves nothing. */
+size_t pp_caches_free_bytes(struct cache_set *set);
 /* Adds up the counters, and gives the caches' own size in bytes. */
 size_t pp_caches_sum(struct cache_set *set, uint64_t sums[COUNTERS]);
 /* In a forked child: the inherited sets belong to threads that are gone. */

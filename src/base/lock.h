@@ -33,6 +33,7 @@ enum lock_rank {
     RANK_HEAP,
     RANK_WAITERS,
     RANK_DECAY,
+    RANK_TRACE,
     RANK_MAP,
     RANK_CREW,
     RANK_TRANSFER,

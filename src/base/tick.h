@@ -15,4 +15,11 @@ static inline int64_t current_tick(void)
     return (now.tv_sec << 10) + (now.tv_nsec >> 20);
 }
 
+/* The nanoseconds from one tick to a later one. */
+static inline int64_t time_between_ticks(int64_t first, int64_t last)
+{
+    return ((last >> 10) - (first >> 10)) * 1000000000 +
+           ((last & 1023) - (first & 1023)) * (1 << 20);
+}
+
 #endif

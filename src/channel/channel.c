@@ -49,6 +49,7 @@ static pinpool_status pin_memory(pinpool_channel *channel)
     settings.source = source->kind == SOURCE_PAGEABLE ? SOURCE_PAGEABLE : SOURCE_REGISTER;
     settings.device = source->has_device ? source->device.ordinal : settings.device;
     settings.arenas = 1;
+    settings.trace[0] = '\0'; /* the file is the parent's */
     settings.backing = (struct backing){channel->memory, channel->size};
     pinpool_status status = pp_pool_create(&settings, &parent->host, &channel->blocks);
     if (status == PINPOOL_OK)

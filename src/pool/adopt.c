@@ -10,7 +10,7 @@ static bool try_charge(struct supply *supply, size_t bytes)
     bool fits = bytes <= supply_headroom(supply);
     if (fits) {
         supply->adopted_bytes += bytes;
-        pp_supply_count_pin(supply, bytes);
+        pp_supply_count_pin(supply, bytes, pp_clock_now());
     }
     lock_release(&supply->growth_lock);
     return fits;
@@ -49,7 +49,7 @@ pinpool_status pp_pool_adopt(pinpool_pool *pool, size_t bytes)
 /* The count falls last: from then on another thread may destroy the pool. */
 void pp_pool_disown(pinpool_pool *pool, size_t bytes)
 {
-    pp_supply_count_unpin(&pool->supply, bytes);
+    pp_supply_count_unpin(&pool->supply, bytes, pp_clock_now());
     pp_waiters_notify(&pool->waiters);
     pool->supply.adopted_bytes -= bytes;
 }

@@ -155,6 +155,14 @@ void pp_debug_release_all(struct debug *debug)
     lock_release(&debug->lock);
 }
 
+size_t pp_debug_bytes(struct debug *debug)
+{
+    lock_acquire(&debug->lock);
+    size_t bytes = debug->quarantined_bytes;
+    lock_release(&debug->lock);
+    return bytes;
+}
+
 struct heap_usage pp_debug_inspect(struct debug *debug)
 {
     lock_acquire(&debug->lock);

@@ -53,6 +53,7 @@ void pp_debug_quarantine(struct debug *debug, struct block *block);
 bool pp_debug_release_half(struct debug *debug);
 void pp_debug_release_all(struct debug *debug);
 
+size_t pp_debug_bytes(struct debug *debug); /* in the quarantine */
 /* Inspects the whole quarantine. Gives its size, and the mode's own. */
 struct heap_usage pp_debug_inspect(struct debug *debug);
 /* Prints the blocks that keep the pool from being destroyed. */

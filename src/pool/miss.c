@@ -15,6 +15,8 @@ enum { REFILL_BLOCKS = 8 };
 
 /* A forecast can walk the whole heap, so a waiter repeats it only this often. */
 #define FORECAST_PERIOD (20 * MILLISECOND)
+/* A longer wait is traced in pieces, so that one that never ends is seen too. */
+#define TRACED_WAIT_PIECE SECOND
 
 struct request {
     pinpool_pool *pool;
@@ -23,6 +25,7 @@ struct request {
     int64_t timeout_ms;
     int64_t started;
     int64_t deadline;
+    int64_t traced_until; /* of its wait */
     uint64_t cancellations;
     bool uses_in_flight;     /* at its last poll */
     struct dossier *dossier; /* in the debug mode */
@@ -241,6 +244,13 @@ static pinpool_status poll_interrupt(struct request *request, struct waiter *wai
     return status;
 }
 
+static void trace_wait(struct request *request)
+{
+    pp_trace_note(request->pool->supply.trace, ACTIVITY_WAIT, request->traced_until,
+                  request->shape.size);
+    request->traced_until = pp_clock_now();
+}
+
 /* Nothing announces that an event has completed, so the first in line polls for everyone. */
 static pinpool_status wait_in_line(struct request *request, struct waiter *waiter)
 {
@@ -260,6 +270,8 @@ static pinpool_status wait_in_line(struct request *request, struct waiter *waite
             return status;
         if (now >= request->deadline)
             return refuse(request, PINPOOL_ERR_TIMEOUT);
+        if (now - request->traced_until >= TRACED_WAIT_PIECE)
+            trace_wait(request);
         if (turn != TURN_NONE)
             pp_claim_update(&claims, &request->pool->arenas.heap, &request->shape,
                             is_patient(request), supply_own_budget(&request->pool->supply));
@@ -282,8 +294,10 @@ static pinpool_status wait_for_room(struct request *request)
         return refuse(request, PINPOOL_ERR_TIMEOUT);
     struct waiter waiter = {.patient = is_patient(request),
                             .cancellations = request->cancellations};
+    request->traced_until = pp_clock_now();
     join_line(request, &waiter);
     status = wait_in_line(request, &waiter);
+    trace_wait(request); /* while it is in line, which keeps the pool from being destroyed */
     leave_line(request);
     return status;
 }

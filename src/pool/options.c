@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/util.h"
 #include "pool/option_value.h"
+#include "trace/trace.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -107,6 +108,23 @@ static bool read_min_staged(const struct reading *reading, struct text value)
     return pp_parse_size(value, reading->host->memory, &reading->settings->min_staged);
 }
 
+/* "on" is refused: whoever writes that does not mean a file of that name. */
+static bool read_trace(const struct reading *reading, struct text value)
+{
+    char *path = memset(reading->settings->trace, 0, sizeof reading->settings->trace);
+    bool on;
+    if (pp_parse_switch(value, &on))
+        return !on;
+    memcpy(path, value.start, (size_t)(value.end - value.start));
+    return *path && pp_trace_path_is_valid(path);
+}
+
+static bool read_trace_limit(const struct reading *reading, struct text value)
+{
+    size_t *size = &reading->settings->trace_limit;
+    return pp_parse_size(value, reading->host->memory, size) && *size >= MIN_TRACE_LIMIT;
+}
+
 #define KEY(name, accepts)                                                                         \
     {                                                                                              \
 #name, accepts, read_##name, offsetof(struct settings, name),                              \
@@ -133,6 +151,8 @@ static const struct key {
     KEY(min_staged, "a size, " SIZE_FORMS),
     KEY(debug, "on or off"),
     KEY(quarantine, "a size, " SIZE_FORMS),
+    KEY(trace, "off, or a file's path, with %p for the process's id, %h for the host, %% for %"),
+    KEY(trace_limit, "a size of at least 64K, " SIZE_FORMS),
 };
 
 static int quoted_length(struct text text)
@@ -183,6 +203,7 @@ struct settings pp_settings_default(const struct host_facts *host)
         .slice = 2 * MIB,
         .min_staged = 12 * MIB,
         .quarantine = 256 * MIB,
+        .trace_limit = 64 * MIB,
     };
 }
 

@@ -23,6 +23,8 @@ struct settings {
     unsigned copy_threads;
     size_t slice;
     size_t min_staged;
+    char trace[MAX_OPTIONS_LENGTH]; /* a path, padded with zeros; empty if there is no trace */
+    size_t trace_limit;
     struct backing backing; /* a channel's; no option sets it */
 };
 

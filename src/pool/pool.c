@@ -11,6 +11,22 @@ unsigned pp_process;
 /* CUDA lets go of a destroyed executable's tokens on another thread, some 0.1 ms later. */
 #define GRAPH_GRACE_MS 200
 
+static pinpool_status open_trace(pinpool_pool *pool)
+{
+    const struct settings *settings = &pool->settings;
+    struct trace_wish wish = {settings->trace, settings->trace_limit,
+                              pp_source_name(pool->supply.source.kind), settings->max_pinned};
+    return settings->trace[0] ? pp_trace_open(&wish, &pool->supply.trace) : PINPOOL_OK;
+}
+
+/* The trace outlasts the supply, so that it shows the last unpins. */
+static pinpool_status destroy_supply(pinpool_pool *pool)
+{
+    pinpool_status status = pp_supply_destroy(&pool->supply);
+    pp_trace_close(pool->supply.trace);
+    return status;
+}
+
 pinpool_status pp_pool_create(const struct settings *settings, const struct host_facts *host,
                               pinpool_pool **result)
 {
@@ -27,7 +43,9 @@ pinpool_status pp_pool_create(const struct settings *settings, const struct host
     status = pp_supply_init(&pool->supply, settings, host, &pool->arenas.heap);
     if (status != PINPOOL_OK)
         goto destroy_arenas;
-    status = pp_supply_reserve(&pool->supply, settings->reserve);
+    status = open_trace(pool);
+    if (status == PINPOOL_OK)
+        status = pp_supply_reserve(&pool->supply, settings->reserve);
     if (status != PINPOOL_OK)
         goto destroy_supply;
     pp_caches_init(&pool->caches, &pool->arenas, !settings->debug);
@@ -36,11 +54,15 @@ pinpool_status pp_pool_create(const struct settings *settings, const struct host
     pp_decay_init(&pool->decay);
     pp_tracker_init(&pool->tracker, (struct retirer){pp_pool_end_use, pool},
                     (struct hold_watcher){pp_pool_begin_graph_use, pp_pool_end_graph_use, pool});
-    *result = pool;
-    return PINPOOL_OK;
+    status = pp_trace_start(pool->supply.trace, (struct sampler){pp_pool_sample, pool});
+    if (status == PINPOOL_OK)
+        *result = pool;
+    else
+        (void)pp_pool_destroy(pool);
+    return status;
 
 destroy_supply:
-    (void)pp_supply_destroy(&pool->supply);
+    (void)destroy_supply(pool);
 destroy_arenas:
     pp_arenas_destroy(&pool->arenas);
 free_pool:
@@ -105,11 +127,12 @@ pinpool_status pp_pool_destroy(pinpool_pool *pool)
     struct pool_client *stager = pool->stager;
     if (stager)
         stager->destroy(stager);
+    pp_trace_stop(pool->supply.trace);
     pp_tracker_destroy(&pool->tracker);
     pp_debug_destroy(&pool->debug);
     pp_waiters_destroy(&pool->waiters);
     pp_caches_destroy(&pool->caches);
-    pinpool_status status = pp_supply_destroy(&pool->supply);
+    pinpool_status status = destroy_supply(pool);
     pp_arenas_destroy(&pool->arenas);
     free(pool);
     return status;

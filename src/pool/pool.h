@@ -18,6 +18,7 @@ struct pool_client {
 struct pinpool_pool {
     unsigned process; /* pp_process when the pool was made */
     atomic_bool any_held_by_failure;
+    _Atomic int64_t first_failure_tick; /* 0 until there is one */
     struct cache_set caches;
     struct waiters waiters;
     struct decay decay;
@@ -73,6 +74,8 @@ void pp_pool_disown(pinpool_pool *pool, size_t bytes);
 size_t pp_pool_pending_bytes(pinpool_pool *pool);
 /* Brings every free block back to the heap, where it can coalesce. */
 void pp_pool_gather(pinpool_pool *pool);
+/* The sampler of the pool's trace. */
+void pp_pool_sample(void *context, uint64_t values[SERIES_PINNED]);
 
 /* Ends one use of a block, and recycles the block if that was all that kept it. */
 void pp_pool_end_use(void *pool, void *block, bool completed);

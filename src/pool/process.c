@@ -27,6 +27,7 @@ static void enter_child(void)
     pp_graph_holds_enter_child();
     pp_gpu_enter_child();
     pp_background_enter_child();
+    pp_trace_enter_child();
 }
 
 /* At load, because a fork that is under way ignores a handler that is added meanwhile. */

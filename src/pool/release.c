@@ -54,10 +54,16 @@ static ALWAYS_INLINE void change_state(pinpool_pool *pool, struct block *block,
     }
 }
 
+static NOINLINE void note_failure(pinpool_pool *pool)
+{
+    if (!atomic_exchange(&pool->any_held_by_failure, true))
+        pool->first_failure_tick = current_tick();
+}
+
 void pp_pool_end_use(void *pool, void *block, bool completed)
 {
     if (UNLIKELY(!completed))
-        ((pinpool_pool *)pool)->any_held_by_failure = true;
+        note_failure(pool);
     change_state(
         pool, block,
         (struct state_change){.uses_ended = 1, .set = completed ? 0 : BLOCK_HELD_BY_FAILURE});

@@ -76,16 +76,19 @@ pinpool_status pp_supply_refuse_reserve(const struct supply *supply, size_t miss
                 BYTES(missing), BYTES(supply->pinned_bytes), BYTES(supply->budget));
 }
 
-void pp_supply_count_pin(struct supply *supply, size_t size)
+void pp_supply_count_pin(struct supply *supply, size_t size, int64_t started)
 {
     supply->pinned_bytes += size;
     supply->total_bytes += size;
     supply->pin_calls++;
     raise_peak(supply);
+    pp_trace_note(supply->trace, ACTIVITY_PIN, started, size);
 }
 
-void pp_supply_count_unpin(struct supply *supply, size_t size)
+/* The trace hears first, or a pin that takes this room could show there as above the budget. */
+void pp_supply_count_unpin(struct supply *supply, size_t size, int64_t started)
 {
+    pp_trace_note(supply->trace, ACTIVITY_UNPIN, started, size);
     supply->unpin_calls++;
     supply->pinned_bytes -= size;
 }

@@ -9,6 +9,7 @@
 
 #include "arena/range.h"
 #include "pool/options.h"
+#include "trace/trace.h"
 
 struct supply {
     struct lock growth_lock; /* RANK_GROWTH: guards pinning, and so every rise of pinned_bytes */
@@ -16,6 +17,7 @@ struct supply {
     const struct supply_ops *ops;
     struct source source;
     struct heap *heap;
+    struct trace *trace; /* the pool's, or NULL */
     size_t budget;
     bool shrink_before_growth;
     bool debug;
@@ -90,8 +92,9 @@ static inline size_t supply_headroom(const struct supply *supply)
 }
 
 pinpool_status pp_supply_refuse_reserve(const struct supply *supply, size_t missing);
-void pp_supply_count_pin(struct supply *supply, size_t size);
-void pp_supply_count_unpin(struct supply *supply, size_t size);
+/* started is when the call to the source began. */
+void pp_supply_count_pin(struct supply *supply, size_t size, int64_t started);
+void pp_supply_count_unpin(struct supply *supply, size_t size, int64_t started);
 /* Before the heap gets memory, and before it is unpinned, when its addresses are still ours. */
 void pp_supply_begin_use(const struct supply *supply, char *base, size_t size);
 void pp_supply_end_use(const struct supply *supply, char *base, size_t size);

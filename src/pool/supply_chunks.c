@@ -30,6 +30,7 @@ static pinpool_status pin_chunk(struct supply *supply, size_t size, size_t align
     struct pinned_chunk *pinned = malloc(sizeof *pinned);
     if (!pinned)
         return FAIL_NO_METADATA();
+    int64_t started = pp_clock_now();
     pinpool_status status = source->ops->pin(source, size, alignment, &pinned->mapping);
     if (status == PINPOOL_OK) {
         pinned->chunk = (struct chunk){
@@ -45,7 +46,7 @@ static pinpool_status pin_chunk(struct supply *supply, size_t size, size_t align
         free(pinned);
         return status;
     }
-    pp_supply_count_pin(supply, pinned->chunk.size);
+    pp_supply_count_pin(supply, pinned->chunk.size, started);
     list_push_back(chunks, &pinned->chunk.link);
     return PINPOOL_OK;
 }
@@ -81,13 +82,14 @@ static pinpool_status unpin_all(struct supply *supply, struct list *chunks)
     for (struct list *node; (node = list_pop_front(chunks));) {
         struct pinned_chunk *pinned = chunk_at(node);
         pp_supply_end_use(supply, pinned->chunk.base, pinned->chunk.size);
+        int64_t started = pp_clock_now();
         pinpool_status status = supply->source.ops->unpin(&supply->source, &pinned->mapping);
         if (status != PINPOOL_OK) {
             result = status;
             list_push_back(&refused, node);
             continue;
         }
-        pp_supply_count_unpin(supply, pinned->chunk.size);
+        pp_supply_count_unpin(supply, pinned->chunk.size, started);
         pp_heap_forget_chunk(supply->heap, &pinned->chunk);
         free(pinned);
     }

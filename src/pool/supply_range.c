@@ -68,6 +68,7 @@ static pinpool_status map_hole(struct supply *supply, struct extent *hole)
 {
     char *base = block_base(&hole->block);
     size_t size = hole->block.capacity;
+    int64_t started = pp_clock_now();
     pinpool_status status = pp_map_prepare(base, size) ? PINPOOL_OK : FAIL_NO_METADATA();
     if (status == PINPOOL_OK)
         status = pp_vmm_map(&supply->source, first_piece(base), piece_bytes(base, size));
@@ -75,7 +76,7 @@ static pinpool_status map_hole(struct supply *supply, struct extent *hole)
         pp_range_vacate(supply->heap, hole);
         return status;
     }
-    pp_supply_count_pin(supply, size);
+    pp_supply_count_pin(supply, size, started);
     pp_supply_begin_use(supply, base, size);
     pp_range_fill(supply->heap, hole);
     return PINPOOL_OK;
@@ -98,9 +99,10 @@ static pinpool_status map_span(struct supply *supply, struct span span)
 static pinpool_status unmap(struct supply *supply, char *base, size_t size)
 {
     pp_supply_end_use(supply, base, size);
+    int64_t started = pp_clock_now();
     pinpool_status status = pp_vmm_unmap(base, piece_bytes(base, size));
     if (status == PINPOOL_OK)
-        pp_supply_count_unpin(supply, size);
+        pp_supply_count_unpin(supply, size, started);
     return status;
 }
 

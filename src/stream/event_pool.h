@@ -13,6 +13,7 @@ struct use {
     gpu_event event;
     void *owner;    /* NULL for a fence, and once a later use has taken its place */
     uint64_t fence; /* its position, or 0 if this is no fence */
+    int64_t tick;   /* of its record */
     struct hash_node by_owner;
 };
 

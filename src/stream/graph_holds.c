@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/lock.h"
+#include "base/tick.h"
 
 #include <stdlib.h>
 
@@ -10,6 +11,7 @@ struct hold {
     struct list link;
     struct hash_node by_fence;
     void *owner;
+    int64_t tick;
 };
 
 /* Guards every struct graph_holds and every hold. */
@@ -40,6 +42,7 @@ static void begin_hold(struct graph_holds *holds, struct hold *hold)
 {
     lock_acquire(&lock);
     hold->holds = holds;
+    hold->tick = current_tick();
     list_push_back(&holds->all, &hold->link);
     if (hold->owner) {
         holds->owned++;
@@ -95,6 +98,18 @@ bool pp_graph_holds_has_fence(struct graph_holds *holds, uint64_t fence)
     bool found = pp_hash_find(&holds->by_fence, fence);
     lock_release(&lock);
     return found;
+}
+
+int64_t pp_graph_holds_oldest_tick(struct graph_holds *holds)
+{
+    int64_t tick = 0;
+    lock_acquire(&lock);
+    for (struct list *node = holds->all.next; node != &holds->all && tick == 0; node = node->next) {
+        const struct hold *hold = CONTAINER_OF(node, struct hold, link);
+        tick = hold->owner ? hold->tick : 0;
+    }
+    lock_release(&lock);
+    return tick;
 }
 
 size_t pp_graph_holds_owned(struct graph_holds *holds)

@@ -39,6 +39,8 @@ void pp_graph_holds_enter_child(void);
 pinpool_status pp_graph_holds_add(struct graph_holds *holds, gpu_stream stream, void *owner,
                                   uint64_t fence);
 bool pp_graph_holds_has_fence(struct graph_holds *holds, uint64_t fence);
+/* When the oldest hold that has an owner began, or 0 if there is none. */
+int64_t pp_graph_holds_oldest_tick(struct graph_holds *holds);
 /* Counts the holds that have an owner. Once that is 0, no earlier one will reach the watcher. */
 size_t pp_graph_holds_owned(struct graph_holds *holds);
 

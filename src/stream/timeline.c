@@ -1,5 +1,7 @@
 #include "stream/timeline.h"
 
+#include "base/tick.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -114,6 +116,7 @@ pinpool_status pp_timeline_record(struct timeline *timeline, struct event_pools 
     if (status != PINPOOL_OK)
         return status;
     use->fence = fence;
+    use->tick = current_tick();
     status = pp_gpu_record_event(use->event, stream);
     if (status == PINPOOL_OK)
         *appended = append(timeline, use, owner);
@@ -134,6 +137,18 @@ bool pp_timeline_vacate(struct timeline *timeline, struct event_pools *pools)
     if (vacant)
         pp_event_pool_put(pools, timeline->events, &timeline->spare);
     return vacant;
+}
+
+void pp_timeline_visit(struct timeline *timeline, const struct use_visitor *visitor)
+{
+    spin_acquire(&timeline->uses_lock);
+    LIST_FOR_EACH (node, &timeline->in_flight) {
+        const struct use *use = use_at(node);
+        struct use_in_flight seen = {timeline->stream_id, timeline->handle, use->owner, use->tick};
+        if (use->owner || use->fence)
+            visitor->visit(visitor->context, &seen);
+    }
+    spin_release(&timeline->uses_lock);
 }
 
 /* Needs the uses lock. position counts from 1. */

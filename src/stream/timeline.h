@@ -22,6 +22,19 @@ struct retirer {
     void *context;
 };
 
+struct use_in_flight {
+    uint64_t stream_id;
+    gpu_stream handle;
+    const void *owner; /* NULL for a fence */
+    int64_t tick;
+};
+
+/* Shown each use of a stream, oldest first. It runs under RANK_USES, so the use cannot end. */
+struct use_visitor {
+    void (*visit)(void *context, const struct use_in_flight *use);
+    void *context;
+};
+
 /* Recycled but never freed before its tracker, so a stale pointer can be locked and checked. */
 struct timeline {
     _Alignas(CACHE_LINE) struct lock record_lock; /* RANK_RECORD: guards the next three */
@@ -44,6 +57,7 @@ struct timeline {
     struct list link;
     struct hash_node by_stream;
     unsigned idle_sweeps;
+    gpu_stream handle; /* only to be shown: the stream may be gone */
 };
 
 struct appended {
@@ -67,6 +81,9 @@ pinpool_status pp_timeline_record(struct timeline *timeline, struct event_pools 
                                   struct appended *appended);
 /* If nothing is in flight, gives the events back and returns true. */
 bool pp_timeline_vacate(struct timeline *timeline, struct event_pools *pools);
+
+/* Needs the tracker's table lock. */
+void pp_timeline_visit(struct timeline *timeline, const struct use_visitor *visitor);
 
 /* One of these two runs at a time. */
 /* Retires every use that has completed. */

@@ -115,7 +115,8 @@ static size_t sweep(struct tracker *tracker, unsigned idle_sweeps_kept)
 }
 
 /* Needs the table's lock. NULL if memory ran out. */
-static struct timeline *find_or_add(struct tracker *tracker, uint64_t id, struct event_pool *events)
+static struct timeline *find_or_add(struct tracker *tracker, gpu_stream stream, uint64_t id,
+                                    struct event_pool *events)
 {
     struct hash_node *found = pp_hash_find(&tracker->by_stream, id);
     if (found)
@@ -128,6 +129,7 @@ static struct timeline *find_or_add(struct tracker *tracker, uint64_t id, struct
         tracker->timelines++;
     timeline->reached = tracker->last_fence;
     timeline->events = events;
+    timeline->handle = stream;
     timeline->by_stream.key = id;
     /* Last: a recorder with a stale hint may hold the record lock, and reads events after this. */
     timeline->stream_id = id;
@@ -160,7 +162,7 @@ static pinpool_status lock_timeline(struct tracker *tracker, gpu_stream stream, 
         if (status != PINPOOL_OK)
             return status;
         lock_acquire(&tracker->table_lock);
-        *timeline = find_or_add(tracker, id, events);
+        *timeline = find_or_add(tracker, stream, id, events);
         *sweep_due = tracker->by_stream.count >= tracker->sweep_at;
         lock_release(&tracker->table_lock);
         if (!*timeline)
@@ -317,6 +319,14 @@ void pp_tracker_trim(struct tracker *tracker)
     sweep(tracker, 0);
     lock_release(&tracker->poll_lock);
     pp_event_pools_trim(&tracker->events);
+}
+
+void pp_tracker_visit(struct tracker *tracker, struct use_visitor visitor)
+{
+    lock_acquire(&tracker->table_lock);
+    LIST_FOR_EACH (node, &tracker->active)
+        pp_timeline_visit(timeline_at(node), &visitor);
+    lock_release(&tracker->table_lock);
 }
 
 struct tracker_usage pp_tracker_usage(struct tracker *tracker)

@@ -74,6 +74,8 @@ bool pp_tracker_poll(struct tracker *tracker);
 void pp_tracker_refresh(struct tracker *tracker);
 /* Polls, then drops the idle timelines and destroys their events. */
 void pp_tracker_trim(struct tracker *tracker);
+/* Shows the uses in flight, one stream after another. */
+void pp_tracker_visit(struct tracker *tracker, struct use_visitor visitor);
 struct tracker_usage pp_tracker_usage(struct tracker *tracker);
 
 #endif
