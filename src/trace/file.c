@@ -72,8 +72,11 @@ pinpool_status pp_trace_file_open(struct trace_file *file, const char *path, siz
         limit = min_size(limit, allowed.rlim_cur);
     *file = (struct trace_file){.limit = limit};
     struct buffer name = expand(path);
-    pinpool_status status =
-        name.failed || !name.text ? FAIL_NO_METADATA() : open_named(name.text, &file->descriptor);
+    pinpool_status status;
+    if (name.failed || !name.text)
+        status = FAIL_NO_METADATA();
+    else
+        status = open_named(name.text, &file->descriptor);
     free(name.text);
     return status;
 }

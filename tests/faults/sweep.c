@@ -7,11 +7,14 @@
 #include "pool/pool.h"
 #include "support/child.h"
 #include "support/fixtures.h"
+#include "support/mock_tree.h"
 
 #include <pinpool/channel.h>
 #include <pinpool/lazy.h>
+#include <pinpool/report.h>
 #include <pinpool/stage.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -36,6 +39,7 @@ static const struct sweep {
     {HOST, "source=hostalloc"},
     {HOST, "source=pageable"},
     {HOST, "debug=on"},
+    {HOST, "trace=trace.json"},
 };
 
 static const struct sweep *sweep;
@@ -63,7 +67,8 @@ static bool was_stopped_by_fault(pinpool_status status)
 {
     const char *failed = disarm();
     REQUIRE(cudaGetLastError() == cudaSuccess);
-    if (pool && !pool->decay.started) /* that thread would be a running call */
+    /* Either thread would be a running call. */
+    if (pool && !pool->decay.started && !pool->supply.trace)
         check_heap(pool);
     if (!failed || (status != PINPOOL_ERR_CUDA && status != PINPOOL_ERR_NO_MEMORY))
         return false;
@@ -190,6 +195,10 @@ static void grow_and_shrink(void)
     give(take(4 * MIB));
     MUST(pinpool_trim(pool, 0));
     MUST(pinpool_reserve(pool, 4 * MIB));
+    char *report;
+    MUST(pinpool_report(pool, PINPOOL_REPORT_JSON, &report));
+    REQUIRE(strstr(report, "\n}\n") != NULL);
+    free(report);
     pinpool_stats stats;
     MUST(pinpool_get_stats(pool, &stats, sizeof stats));
     REQUIRE(stats.live_bytes + stats.pending_bytes == 0 && (fault || stats.held_bytes == 0));
@@ -291,6 +300,7 @@ static void run(void *unused)
 SIM_TEST_EACH(every_request_of_a_run_can_fail, sweeps)
 {
     sweep = &sweeps[_i];
+    REQUIRE(chdir(new_mock_tree((const char *const[]){NULL})) == 0);
     countdown =
         mmap(NULL, sizeof *countdown, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     ck_assert(countdown != MAP_FAILED);

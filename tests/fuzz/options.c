@@ -49,6 +49,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     }
     respell(text);
     EXPECT(status, parse(text, &again));
+    respell(again.trace); /* a path is taken as it is written */
     REQUIRE(status != PINPOOL_OK || !pp_settings_difference(&settings, &again));
     free(text);
     return 0;

@@ -128,6 +128,12 @@ TEST(anything_else_is_invalid_and_explained)
         {"numa_node=-2", "gpu, any"},
         {"numa_node=1024", "numa_node cannot be"},
         {"shrink_before_growth=maybe", "on or off"},
+        {"trace=", "a file's path"},
+        {"trace=on", "a file's path"},
+        {"trace=a%d", "%p for the process"},
+        {"trace=a%", "%p for the process"},
+        {"trace_limit=63K", "at least 64K"},
+        {"tracer=a", "trace, trace_limit"},
         {"max_pinned=1,5G", "\"5G\" is not a key"},
         {"source=%s%n", "\"%s%n\""},
     };
@@ -139,6 +145,19 @@ TEST(anything_else_is_invalid_and_explained)
     static char commas[MAX_OPTIONS_LENGTH + 2];
     OK(apply(memset(commas, ',', MAX_OPTIONS_LENGTH), &settings));
     EXPECT(PINPOOL_ERR_INVALID, apply(memset(commas, ',', MAX_OPTIONS_LENGTH + 1), &settings));
+}
+
+TEST(a_later_trace_replaces_an_earlier_one)
+{
+    struct settings settings;
+    struct settings expected;
+    OK(apply("trace=a longer path,trace=A", &settings));
+    OK(apply("trace=A,trace_limit=64M", &expected));
+    ck_assert_ptr_null(pp_settings_difference(&settings, &expected));
+    OK(apply("trace=a", &settings));
+    ck_assert_str_eq(pp_settings_difference(&settings, &expected), "trace");
+    OK(apply("trace=a,trace=Off", &settings));
+    ck_assert_str_eq(settings.trace, "");
 }
 
 TEST(times_read_as_meant)
