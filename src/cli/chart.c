@@ -20,13 +20,13 @@ static double end_of(const struct trace *trace, const struct event *event)
 
 /*
  * Each counter is written by itself, so two may be of different moments, and add up to more than
- * there ever was. The stack ends at the largest counter, which is the pinned bytes.
+ * there ever was. The stack ends at the pinned bytes, unless that would hide a peak of use.
  */
 static void stack(const double values[COUNTERS], double tops[COUNTERS])
 {
     double most = 0;
     for (enum kind kind = 0; kind <= PINNED; kind++)
-        raise_to(&most, values[kind]);
+        raise_to(&most, kind == CACHED ? 0 : values[kind]);
     double sum = 0;
     for (enum kind kind = 0; kind < PINNED; kind++) {
         sum += values[kind];

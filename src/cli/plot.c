@@ -15,7 +15,7 @@ static const char help[] =
     "A trace that is cut short is drawn as far as it goes, with a note.\n"
     "\n"
     "  --output FILE  where the picture goes; a failure leaves FILE as it was (default:\n"
-    "                 standard output unless that is a terminal, or with - even then)\n"
+    "                 standard output, which must be named as - if it is a terminal)\n"
     "  --help         print this help\n"
     "\n"
     "Exit status: 0 success; 2 wrong usage, or pinpool was built without Jansson; 3 the input\n"

@@ -193,7 +193,7 @@ static void draw_totals(const struct canvas *canvas)
         put(canvas, "<text x='%d' y='%d'>%.10g %s%s", x + 22, y, count, nouns[kind],
             count == 1 ? "" : "s");
         if (count > 0)
-            put(canvas, canvas->chart->omits[kind] ? ", over %s" : ", %s in all",
+            put(canvas, canvas->chart->omits[kind] ? ", at least %s" : ", %s in all",
                 time_label(canvas->chart->durations[kind]).text);
         put(canvas, "</text>\n");
     }
