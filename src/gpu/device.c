@@ -106,6 +106,23 @@ void pp_gpu_close_device(struct gpu_device *device)
     device->context = NULL;
 }
 
+bool pp_driver_visit_devices(pinpool_status (*visit)(const struct gpu_device *, void *),
+                             void *argument)
+{
+    int count = 0;
+    bool all = CHECKED(DeviceGetCount, &count) == PINPOOL_OK;
+    for (int ordinal = 0; ordinal < count; ordinal++) {
+        bool in_use;
+        all &= pp_driver_has_context(ordinal, &in_use) == PINPOOL_OK;
+        struct gpu_device device = {0};
+        if (in_use)
+            all &= pp_gpu_open_device(ordinal, &device) == PINPOOL_OK &&
+                   visit(&device, argument) == PINPOOL_OK;
+        pp_gpu_close_device(&device);
+    }
+    return all;
+}
+
 static pinpool_status lend(int ordinal, struct gpu_device *loan)
 {
     pinpool_status status = pp_gpu_open_device(ordinal, loan);

@@ -88,6 +88,9 @@ void pp_driver_leave(struct driver_scope *scope);
 pinpool_status pp_driver_require(CUdevice_attribute attribute, const char *source,
                                  const char *feature);
 pinpool_status pp_driver_has_context(int ordinal, bool *has);
+/* Visits each device that has a context, also after a failure. True if nothing failed. */
+bool pp_driver_visit_devices(pinpool_status (*visit)(const struct gpu_device *, void *),
+                             void *argument);
 /* True in the exit handlers that run after CUDA's own. What is left then goes with the process. */
 bool pp_driver_is_unloaded(void);
 

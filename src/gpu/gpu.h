@@ -59,6 +59,12 @@ pinpool_status pp_gpu_unregister(const struct gpu_device *device, void *host);
 /* Returns when no device that has a context can still touch host memory for earlier work. */
 void pp_gpu_quiesce(void);
 
+/* These two load the driver themselves, and give a cudaError_t's number for callers to pass on. */
+/* Waits for the earlier work of every device that has a context. Fails rather than synchronize. */
+int pp_gpu_wait_for_all(void);
+/* Frees what the program itself got from cudaMallocHost. */
+int pp_gpu_free_foreign(void *host);
+
 /* Address space, and pinned pieces of GRANULE_BYTES in it. The host and every GPU may use them. */
 pinpool_status pp_gpu_check_mapping(void);
 pinpool_status pp_gpu_reserve_range(size_t size, void **base);

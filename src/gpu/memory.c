@@ -105,8 +105,9 @@ pinpool_status pp_gpu_unregister(const struct gpu_device *device, void *host)
 
 /* An unpin waits for the same work as cuCtxSynchronize, which ruins any open capture in any mode.
  */
-static pinpool_status wait_by_unpinning(const struct gpu_device *device)
+static pinpool_status wait_by_unpinning(const struct gpu_device *device, void *unused)
 {
+    (void)unused;
     void *host;
     void *device_pointer;
     pinpool_status status = pp_gpu_pin(device, GRANULE_BYTES, &host, &device_pointer);
@@ -115,8 +116,9 @@ static pinpool_status wait_by_unpinning(const struct gpu_device *device)
     return status;
 }
 
-static pinpool_status wait_by_synchronizing(const struct gpu_device *device)
+static pinpool_status wait_by_synchronizing(const struct gpu_device *device, void *unused)
 {
+    (void)unused;
     struct driver_scope scope;
     pinpool_status status = pp_driver_enter(&scope, device->context);
     if (status != PINPOOL_OK)
@@ -126,28 +128,12 @@ static pinpool_status wait_by_synchronizing(const struct gpu_device *device)
     return status;
 }
 
-static bool wait_for_every_device(pinpool_status (*wait)(const struct gpu_device *))
-{
-    int count = 0;
-    bool all = DRIVER(DeviceGetCount, &count) == CUDA_SUCCESS;
-    for (int ordinal = 0; ordinal < count; ordinal++) {
-        bool in_use;
-        all &= pp_driver_has_context(ordinal, &in_use) == PINPOOL_OK;
-        struct gpu_device device = {0};
-        if (in_use)
-            all &=
-                pp_gpu_open_device(ordinal, &device) == PINPOOL_OK && wait(&device) == PINPOOL_OK;
-        pp_gpu_close_device(&device);
-    }
-    return all;
-}
-
 /* A context that fails all three is dead, and copies nothing more. */
 void pp_gpu_quiesce(void)
 {
     for (int tries = 0; tries < 2; tries++) {
-        if (wait_for_every_device(wait_by_unpinning))
+        if (pp_driver_visit_devices(wait_by_unpinning, NULL))
             return;
     }
-    wait_for_every_device(wait_by_synchronizing);
+    pp_driver_visit_devices(wait_by_synchronizing, NULL);
 }

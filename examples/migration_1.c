@@ -1,0 +1,40 @@
+/* Sends batches to the GPU, each from a pinned buffer of its own, and reads them back. */
+#include <cuda_runtime_api.h>
+#include <pinpool/compat.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { BATCHES = 32, SIZE = 1 << 20, TOTAL = BATCHES * SIZE };
+
+static void check(int error)
+{
+    if (error) {
+        (void)fprintf(stderr, "failed with error %d\n", error);
+        exit(1);
+    }
+}
+
+int main(void)
+{
+    cudaStream_t stream;
+    char *device, *batch, *all;
+    check(cudaStreamCreate(&stream));
+    check(cudaMalloc((void **)&device, TOTAL));
+
+    for (size_t i = 0; i < BATCHES; i++) {
+        check(pinpool_malloc_host((void **)&batch, SIZE));
+        memset(batch, (int)i, SIZE);
+        check(cudaMemcpyAsync(device + i * SIZE, batch, SIZE, cudaMemcpyHostToDevice, stream));
+        check(pinpool_free_host(batch));
+    }
+
+    check(pinpool_malloc_host((void **)&all, TOTAL));
+    check(cudaMemcpyAsync(all, device, TOTAL, cudaMemcpyDeviceToHost, stream));
+    check(cudaStreamSynchronize(stream));
+    for (int i = 0; i < TOTAL; i++)
+        check(all[i] != i / SIZE);
+    check(pinpool_free_host(all));
+    printf("%d batches arrived intact\n", BATCHES);
+    return 0;
+}
