@@ -13,7 +13,7 @@ struct trace_file {
     int descriptor;
     size_t limit;
     size_t size;
-    size_t ends[2]; /* of earlier lines; the first is 0, or a last line's length from the end */
+    size_t ends[2]; /* of earlier lines; a last line fits between the first and size */
 };
 
 /* Whether every % in the path is followed by p, h or another %. */

@@ -5,7 +5,7 @@
  * does the writing. Pins, unpins and waits are slow anyway, so each is noted as it happens, in
  * memory. Nothing here calls CUDA, so the trace cannot change when a use retires.
  *
- * Every function but the first accepts NULL, which is a trace that is off.
+ * A function that takes a trace accepts NULL, which is a trace that is off.
  */
 #ifndef PINPOOL_TRACE_TRACE_H
 #define PINPOOL_TRACE_TRACE_H

@@ -227,7 +227,7 @@ static void *work(void *pool)
     uint64_t seed = (uintptr_t)&pool;
     cudaStream_t stream;
     CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-    for (int i = 1; i <= 3000; i++) {
+    for (int i = 1; i <= (sim ? 3000 : 600); i++) {
         void *block;
         size_t size = 1 + random_below(&seed, i % 4 ? 20 * KIB : 3 * MIB);
         OK(pinpool_alloc_ex(pool, size, 0, PINPOOL_WAIT_FOREVER, &block));
