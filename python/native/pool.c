@@ -1,6 +1,7 @@
 /* The calls on a pool. */
 #include "native.h"
 
+#include <pinpool/report.h>
 #include <pinpool/stage.h>
 
 FUNCTION(open_pool)
@@ -71,6 +72,22 @@ FUNCTION(pool_stats)
     pinpool_status status;
     WAITING(handle, status = pinpool_get_stats(pool, &stats, sizeof stats));
     return stats_or_raise(&stats, status);
+}
+
+FUNCTION(report)
+{
+    struct handle *handle;
+    int as_json;
+    if (!PyArg_ParseTuple(args, "O&p", as_open_handle, &handle, &as_json))
+        return NULL;
+    pinpool_pool *pool = pool_of(handle);
+    pinpool_report_format format = as_json ? PINPOOL_REPORT_JSON : PINPOOL_REPORT_TEXT;
+    char *text;
+    pinpool_status status;
+    WAITING(handle, status = pinpool_report(pool, format, &text));
+    PyObject *result = status == PINPOOL_OK ? PyUnicode_FromString(text) : result_of(status);
+    free(text);
+    return result;
 }
 
 static PyObject *call_with_size(PyObject *args, pinpool_status (*call)(pinpool_pool *, size_t))
@@ -187,11 +204,7 @@ FUNCTION(fence_is_over)
 }
 
 PyMethodDef pool_functions[] = {
-    ENTRY(open_pool),     ENTRY(close_pool),
-    ENTRY(alloc),         ENTRY(pool_stats),
-    ENTRY(reserve),       ENTRY(trim),
-    ENTRY(reset_peak),    ENTRY(cancel_waits),
-    ENTRY(upload),        ENTRY(download),
-    ENTRY(upload_file),   ENTRY(record_fence),
-    ENTRY(fence_is_over), {0},
+    ENTRY(open_pool), ENTRY(close_pool),  ENTRY(alloc),        ENTRY(pool_stats),    ENTRY(report),
+    ENTRY(reserve),   ENTRY(trim),        ENTRY(reset_peak),   ENTRY(cancel_waits),  ENTRY(upload),
+    ENTRY(download),  ENTRY(upload_file), ENTRY(record_fence), ENTRY(fence_is_over), {0},
 };

@@ -17,7 +17,7 @@ from pinpool._stats import Stats, unpack_stats
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
-Option = str | int | float | bool
+Option = str | int | float | bool | os.PathLike[str]
 
 _WAIT_FOREVER = -1
 _WAIT_DEFAULT = -2
@@ -159,6 +159,10 @@ class Pool(Resource):
     def stats(self) -> Stats:
         """Retires completed uses, and gives the pool's figures."""
         return unpack_stats(_native.pool_stats(self))
+
+    def report(self, *, json: bool = False) -> str:
+        """Says where the pool's memory is and what is keeping it, as text or as JSON."""
+        return _native.report(self, json)
 
     def reserve(self, size: int) -> None:
         """Raises the reserve to size bytes: pins what it lacks now, and keeps it."""

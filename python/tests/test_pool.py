@@ -1,5 +1,6 @@
 import copy
 import gc
+import json
 import math
 import os
 import pickle
@@ -176,6 +177,18 @@ def test_trim_reserve_and_close():
     pool.close()
     with pytest.raises(ValueError, match="closed"):
         pool.alloc(1)
+
+
+def test_a_pool_reports_and_traces(tmp_path):
+    pool = pinpool.Pool(trace=tmp_path / "My trace.json")
+    buffer = pool.alloc(3 * MIB)
+    assert json.loads(pool.report(json=True))["stats"]["live_bytes"] == len(buffer)
+    assert "3 MiB" in pool.report()
+    del buffer
+    pool.close()
+    assert "pin" in {
+        event["name"] for event in json.loads((tmp_path / "My trace.json").read_text())
+    }
 
 
 def test_a_waiter_lets_other_threads_run_and_keeps_the_pool_open():

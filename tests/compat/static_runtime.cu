@@ -1,5 +1,4 @@
-// The twins beside nvcc's own static runtime, under a real kernel. Also prints what they cost.
-#include <chrono>
+// The twins beside nvcc's own static runtime, under a real kernel.
 #include <cstdio>
 #include <cstdlib>
 #include <pinpool/compat.h>
@@ -18,19 +17,6 @@ __global__ void read_slowly(const volatile int *block, int *result)
     for (long long started = clock64(); clock64() - started < 20000000;) {
     }
     *result = *block;
-}
-
-static double microseconds_per_pair(cudaError_t (*allocate)(void **, size_t),
-                                    cudaError_t (*release)(void *), size_t size)
-{
-    enum { PAIRS = 20 };
-    void *block;
-    require(!allocate(&block, size) && !release(block), "the first pair");
-    auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < PAIRS; i++)
-        require(!allocate(&block, size) && !release(block), "a pair");
-    std::chrono::duration<double, std::micro> taken = std::chrono::steady_clock::now() - start;
-    return taken.count() / PAIRS;
 }
 
 int main()
@@ -52,10 +38,5 @@ int main()
     for (int i = 0; i < BATCHES; i++)
         require(results[i] == i, "the kernel read its own batch");
     require(!cudaMallocHost(&block, 100) && !pinpool_free_host(block), "this runtime's memory");
-
-    for (size_t size : {4 << 10, 1 << 20, 64 << 20})
-        printf("a pair of %zu KiB: the twins %.0f us, CUDA %.0f us\n", size >> 10,
-               microseconds_per_pair(pinpool_malloc_host, pinpool_free_host, size),
-               microseconds_per_pair(cudaMallocHost, cudaFreeHost, size));
     require(!pinpool_shutdown() && !cudaGetLastError(), "shutdown");
 }

@@ -59,11 +59,11 @@ on_runtime() {
     "$SOURCE_DIR/tests/run" "$@"
 }
 
-# Usage: make_into PREFIX TARGET
+# Usage: make_into PREFIX TARGET [VARIABLE=VALUE]...
 make_into() {
     "$MAKE" -s -C "$BUILD_DIR" prefix="$1" exec_prefix="$1" bindir="$1/bin" libdir="$1/lib" \
         includedir="$1/include" pkgconfigdir="$1/lib/pkgconfig" mandir="$1/share/man" \
-        DESTDIR= "$2"
+        DESTDIR= "${@:2}"
 }
 
 # Usage: compile COMPILER ARGUMENT...
