@@ -6,20 +6,21 @@ AM_CPPFLAGS = $(PINPOOL_CPPFLAGS) -I$(srcdir)/include $(CUDA_CPPFLAGS)
 AM_CFLAGS = $(PINPOOL_CFLAGS)
 CLIENT_LIBS = libpinpool.la $(CUDA_LIBS)
 
-EXTRA_DIST = CONTRIBUTING.md LICENSE .clang-format .clang-tidy docs scripts pyproject.toml examples/train.py \
+EXTRA_DIST = \
+	CONTRIBUTING.md LICENSE .clang-format .clang-tidy docs pyproject.toml scripts \
+	examples/CMakeLists.txt examples/batches.cpp examples/bursts.c examples/descriptors.c \
+	examples/migration_0.c examples/migration_1.c examples/migration_2.c examples/train.py \
 	python/from_root.py python/native python/pinpool python/pyproject.toml \
 	python/requirements-dev.txt python/setup.py python/tests
 CLEANFILES =
 check_PROGRAMS =
-MORE_TESTS =
 
 include src/local.am
+include src/cli.am
+include src/install.am
 include man/local.am
 include bench/local.am
 include tests/local.am
-include src/cpp.am
-include src/trace.am
-include src/plot.am
 
 check_PROGRAMS += examples/loader
 examples_loader_LDADD = $(CLIENT_LIBS)

@@ -1,5 +1,5 @@
 /* pinpool stage: its arguments, and the order of its work. */
-#include "report.h"
+#include "stage_report.h"
 
 static const char help[] =
     "Usage: pinpool stage [OPTION]... FILE\n"

@@ -90,10 +90,11 @@ static pinpool_status read_pool(const char *options, pinpool_description *descri
     return status;
 }
 
+/* With no trace, which would replace the file of a run that has ended, or fail beside one. */
 static bool try_conf(struct survey *survey, const char *override, pinpool_description *description)
 {
     char *options;
-    if (asprintf(&options, "%s,%s", survey->conf, override) < 0)
+    if (asprintf(&options, "%s,%s,trace=off", survey->conf, override) < 0)
         return false;
     bool works = read_pool(options, description, &survey->conf_budget) == PINPOOL_OK;
     free(options);

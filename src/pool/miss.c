@@ -2,49 +2,14 @@
  * Allocation's slow path. It tries, in order: the thread's arena and the heap; uses that have
  * completed; other threads' caches and arenas; growth within the budget; waiting.
  */
-#include "pool/pool.h"
+#include "pool/request.h"
 
 #include "base/cancel.h"
 #include "base/clock.h"
-#include "base/interrupt.h"
-#include "pool/claim.h"
 
 #include <stdlib.h>
 
 enum { REFILL_BLOCKS = 8 };
-
-/* A forecast can walk the whole heap, so a waiter repeats it only this often. */
-#define FORECAST_PERIOD (20 * MILLISECOND)
-/* A longer wait is traced in pieces, so that one that never ends is seen too. */
-#define TRACED_WAIT_PIECE SECOND
-
-struct request {
-    pinpool_pool *pool;
-    struct thread_cache *cache;
-    struct shape shape;
-    int64_t timeout_ms;
-    int64_t started;
-    int64_t deadline;
-    int64_t traced_until; /* of its wait */
-    uint64_t cancellations;
-    bool uses_in_flight;     /* at its last poll */
-    struct dossier *dossier; /* in the debug mode */
-    struct waiter *waiter;   /* while it is in line */
-    void *ptr;               /* the result */
-};
-
-/* The request whose interrupt check this thread is running. */
-static _Thread_local struct request *interrupted;
-
-static bool is_settled(const struct request *request, pinpool_status status)
-{
-    return status != PINPOOL_OK || request->ptr;
-}
-
-static bool is_patient(const struct request *request)
-{
-    return request->timeout_ms != PINPOOL_WAIT_DEFAULT;
-}
 
 static unsigned refill_count(const struct request *request)
 {
@@ -137,8 +102,7 @@ static bool may_unpin(const struct request *request)
     return request->timeout_ms != 0 || !pool->supply.source.ops->unpin_waits_for_gpu;
 }
 
-/* OK with no result means that the pool is at its budget. */
-static pinpool_status take_or_grow(struct request *request, bool overtaking)
+pinpool_status pp_request_take_or_grow(struct request *request, bool overtaking)
 {
     struct growth growth = {
         .may_unpin = may_unpin(request),
@@ -168,150 +132,22 @@ static pinpool_status take_or_grow(struct request *request, bool overtaking)
     }
 }
 
-static pinpool_status attempt(struct request *request)
+pinpool_status pp_request_attempt(struct request *request)
 {
     pinpool_status status = take_completed(request);
-    return is_settled(request, status) ? status : take_or_grow(request, false);
-}
-
-static pinpool_status refuse(const struct request *request, pinpool_status status)
-{
-    pinpool_pool *pool = request->pool;
-    uint64_t counts[COUNTERS];
-    pp_caches_sum(&pool->caches, counts);
-    return FAIL(status,
-                "%s %s under max_pinned=%s: %s live, %s pending, %s held, %s pinned, and the "
-                "largest free run is %s; free blocks sooner, raise max_pinned, or wait longer "
-                "with pinpool_alloc_ex",
-                status == PINPOOL_ERR_TIMEOUT ? "timed out waiting for" : "no room for",
-                BYTES(request->shape.size), BYTES(pool->supply.budget),
-                BYTES(counts[COUNT_LIVE_BYTES]), BYTES(counts[COUNT_PENDING_BYTES]),
-                BYTES(counts[COUNT_HELD_BYTES]), BYTES(pool->supply.pinned_bytes),
-                BYTES(pp_heap_usage(&pool->arenas.heap).largest_free));
-}
-
-static pinpool_status check_waiting_can_help(const struct request *request)
-{
-    uint64_t staying = is_patient(request) ? BLOCK_HELD : BLOCK_HELD | BLOCK_LIVE;
-    if (pp_forecast_room(&request->pool->arenas.heap, &request->shape, staying,
-                         supply_own_budget(&request->pool->supply)))
-        return PINPOOL_OK;
-    return refuse(request, PINPOOL_ERR_BUDGET);
-}
-
-static pinpool_status take_turn(struct request *request, enum turn turn)
-{
-    if (pp_source_is_lost(&request->pool->supply.source))
-        return PINPOOL_ERR_CUDA;
-    switch (turn) {
-    case TURN_FIRST:
-        return attempt(request);
-    case TURN_LEFTOVERS: /* No poll: the first in line has the first claim on what completes. */
-        return take_or_grow(request, true);
-    case TURN_CANCELLED:
-        return FAIL(PINPOOL_ERR_CANCELLED, "the wait for %s was ended by pinpool_cancel_waits",
-                    BYTES(request->shape.size));
-    default:
-        return PINPOOL_OK;
-    }
-}
-
-static void join_line(struct request *request, struct waiter *waiter)
-{
-    pp_waiter_join(&request->pool->waiters, waiter);
-    request->waiter = waiter;
-    request->shape.arrival = waiter->since;
-}
-
-static void leave_line(struct request *request)
-{
-    if (!request->waiter)
-        return;
-    pp_forecast_drop_claim(&request->pool->arenas.heap, &request->shape);
-    pp_waiter_leave(&request->pool->waiters, request->waiter);
-    request->waiter = NULL;
-}
-
-/* A check that allocates takes this request out of the line, or it would wait behind itself. */
-static pinpool_status poll_interrupt(struct request *request, struct waiter *waiter)
-{
-    struct request *outer = interrupted;
-    interrupted = request;
-    pinpool_status status = pp_interrupt_poll();
-    interrupted = outer;
-    if (!request->waiter)
-        join_line(request, waiter);
-    return status;
-}
-
-static void trace_wait(struct request *request)
-{
-    pp_trace_note(request->pool->supply.trace, ACTIVITY_WAIT, request->traced_until,
-                  request->shape.size);
-    request->traced_until = pp_clock_now();
-}
-
-/* Nothing announces that an event has completed, so the first in line polls for everyone. */
-static pinpool_status wait_in_line(struct request *request, struct waiter *waiter)
-{
-    struct waiters *waiters = &request->pool->waiters;
-    struct backoff backoff = {0};
-    struct claim_schedule claims = {0};
-    int64_t next_forecast = pp_clock_now() + FORECAST_PERIOD;
-    for (;;) {
-        enum turn turn = pp_waiter_begin_turn(waiters, waiter);
-        pinpool_status status = take_turn(request, turn);
-        int64_t now = pp_clock_now();
-        if (!is_settled(request, status) && now >= next_forecast) {
-            status = check_waiting_can_help(request);
-            next_forecast = pp_clock_now() + FORECAST_PERIOD;
-        }
-        if (is_settled(request, status))
-            return status;
-        if (now >= request->deadline)
-            return refuse(request, PINPOOL_ERR_TIMEOUT);
-        if (now - request->traced_until >= TRACED_WAIT_PIECE)
-            trace_wait(request);
-        if (turn != TURN_NONE)
-            pp_claim_update(&claims, &request->pool->arenas.heap, &request->shape,
-                            is_patient(request), supply_own_budget(&request->pool->supply));
-        int64_t until = earlier(next_forecast, request->deadline);
-        if (turn == TURN_FIRST && request->uses_in_flight)
-            until = earlier(until, pp_backoff_next(&backoff));
-        pp_waiter_rest(waiters, waiter, turn, until);
-        status = poll_interrupt(request, waiter);
-        if (status != PINPOOL_OK)
-            return status;
-    }
-}
-
-static pinpool_status wait_for_room(struct request *request)
-{
-    pinpool_status status = check_waiting_can_help(request);
-    if (status != PINPOOL_OK)
-        return status;
-    if (request->timeout_ms == 0)
-        return refuse(request, PINPOOL_ERR_TIMEOUT);
-    struct waiter waiter = {.patient = is_patient(request),
-                            .cancellations = request->cancellations};
-    request->traced_until = pp_clock_now();
-    join_line(request, &waiter);
-    status = wait_in_line(request, &waiter);
-    trace_wait(request); /* while it is in line, which keeps the pool from being destroyed */
-    leave_line(request);
-    return status;
+    return is_settled(request, status) ? status : pp_request_take_or_grow(request, false);
 }
 
 static pinpool_status search(struct request *request)
 {
     DEFER_CANCELLATION();
-    if (interrupted)
-        leave_line(interrupted);
+    pp_request_make_way();
     request->started = pp_clock_now();
     request->deadline = pp_clock_deadline(request->timeout_ms);
     request->cancellations = request->pool->waiters.cancellations;
-    pinpool_status status = request->pool->waiters.count == 0 ? attempt(request) : PINPOOL_OK;
-    return is_settled(request, status) ? status : wait_for_room(request);
+    pinpool_status status =
+        request->pool->waiters.count == 0 ? pp_request_attempt(request) : PINPOOL_OK;
+    return is_settled(request, status) ? status : pp_request_wait(request);
 }
 
 /*

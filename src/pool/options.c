@@ -11,7 +11,7 @@
 
 #define SIZE_FORMS "as bytes, a number with K, M, G or T (4G, 1.5 GiB), or a share of memory (50%)"
 
-enum { MAX_DEFAULT_ARENAS = 16, MAX_DEFAULT_COPY_THREADS = 8, MAX_QUOTED = 60 };
+enum { MAX_DEFAULT_ARENAS = 16, MAX_DEFAULT_STAGE_THREADS = 8, MAX_QUOTED = 60 };
 
 struct reading {
     struct settings *settings;
@@ -91,15 +91,15 @@ static bool read_quarantine(const struct reading *reading, struct text value)
     return pp_parse_size(value, reading->host->memory, &reading->settings->quarantine);
 }
 
-static bool read_copy_threads(const struct reading *reading, struct text value)
+static bool read_stage_threads(const struct reading *reading, struct text value)
 {
-    unsigned *count = &reading->settings->copy_threads;
-    return pp_parse_count(value, MAX_COPY_THREADS, count) && *count > 0;
+    unsigned *count = &reading->settings->stage_threads;
+    return pp_parse_count(value, MAX_STAGE_THREADS, count) && *count > 0;
 }
 
-static bool read_slice(const struct reading *reading, struct text value)
+static bool read_stage_slice(const struct reading *reading, struct text value)
 {
-    size_t *size = &reading->settings->slice;
+    size_t *size = &reading->settings->stage_slice;
     return pp_parse_size(value, reading->host->memory, size) && *size >= PAGE_BYTES;
 }
 
@@ -146,8 +146,8 @@ static const struct key {
     KEY(decay, "off, or a time with its unit (500ms, 10s, 2min)"),
     KEY(arenas, "a number from 1 to 256"),
     KEY(shrink_before_growth, "on or off"),
-    KEY(copy_threads, "a number from 1 to 32"),
-    KEY(slice, "a size of at least 4K, " SIZE_FORMS),
+    KEY(stage_threads, "a number from 1 to 32"),
+    KEY(stage_slice, "a size of at least 4K, " SIZE_FORMS),
     KEY(min_staged, "a size, " SIZE_FORMS),
     KEY(debug, "on or off"),
     KEY(quarantine, "a size, " SIZE_FORMS),
@@ -199,8 +199,8 @@ struct settings pp_settings_default(const struct host_facts *host)
         .decay = 10000,
         .arenas = (unsigned)min_size(host->cpus, MAX_DEFAULT_ARENAS),
         .shrink_before_growth = true,
-        .copy_threads = (unsigned)min_size(host->cpus, MAX_DEFAULT_COPY_THREADS),
-        .slice = 2 * MIB,
+        .stage_threads = (unsigned)min_size(host->cpus, MAX_DEFAULT_STAGE_THREADS),
+        .stage_slice = 2 * MIB,
         .min_staged = 12 * MIB,
         .quarantine = 256 * MIB,
         .trace_limit = 64 * MIB,

@@ -5,7 +5,7 @@
 #include "base/host.h"
 #include "source/source.h"
 
-enum { MAX_OPTIONS_LENGTH = 4096, MAX_ARENAS = 256, MAX_COPY_THREADS = 32 };
+enum { MAX_OPTIONS_LENGTH = 4096, MAX_ARENAS = 256, MAX_STAGE_THREADS = 32 };
 
 #define DECAY_OFF ((int64_t)-1)
 
@@ -20,8 +20,8 @@ struct settings {
     bool shrink_before_growth;
     bool debug;
     size_t quarantine;
-    unsigned copy_threads;
-    size_t slice;
+    unsigned stage_threads;
+    size_t stage_slice;
     size_t min_staged;
     char trace[MAX_OPTIONS_LENGTH]; /* a path, padded with zeros; empty if there is no trace */
     size_t trace_limit;

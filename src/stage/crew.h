@@ -14,7 +14,7 @@ struct crew {
     pthread_cond_t job_posted;
     pthread_cond_t helper_left;
     struct list jobs; /* with a seat still free */
-    pthread_t threads[MAX_COPY_THREADS];
+    pthread_t threads[MAX_STAGE_THREADS];
     unsigned thread_count;
     bool stopping;
 };

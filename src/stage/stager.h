@@ -13,7 +13,7 @@
 #include "stage/crew.h"
 #include "stage/host_copy.h"
 
-enum { SLICES_PER_SEAT = 2, MAX_SLICES = MAX_COPY_THREADS * SLICES_PER_SEAT };
+enum { SLICES_PER_SEAT = 2, MAX_SLICES = MAX_STAGE_THREADS * SLICES_PER_SEAT };
 
 struct lane {
     struct lane *next;

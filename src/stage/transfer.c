@@ -154,8 +154,8 @@ static size_t slice_size_for(const struct transfer *transfer, size_t share)
 {
     const pinpool_pool *pool = transfer->pool;
     size_t span = transfer->size + transfer->skew;
-    size_t size = min_size(span / pool->settings.copy_threads, share) / SLICES_PER_SEAT;
-    size = min_size(max_size(size, MIN_SLICE), pool->settings.slice);
+    size_t size = min_size(span / pool->settings.stage_threads, share) / SLICES_PER_SEAT;
+    size = min_size(max_size(size, MIN_SLICE), pool->settings.stage_slice);
     size = min_size(size, supply_own_budget(&pool->supply) / 2 / SLICES_PER_SEAT);
     return max_size(min_size(round_down(size, PAGE_BYTES), round_up(span, PAGE_BYTES)), PAGE_BYTES);
 }
@@ -191,7 +191,7 @@ static pinpool_status take_slices(struct transfer *transfer)
     transfer->slice_size = slice_size_for(transfer, share);
     pinpool_status status = take_first_slice(transfer, &slice);
     size_t wanted = min_size(max_size(share / transfer->slice_size, SLICES_PER_SEAT),
-                             transfer->pool->settings.copy_threads * SLICES_PER_SEAT);
+                             transfer->pool->settings.stage_threads * SLICES_PER_SEAT);
     wanted = min_size(wanted, parts_in(transfer, transfer->size));
     queue->holders += status == PINPOOL_OK;
     while (slice) {

@@ -34,8 +34,8 @@ static const struct sweep {
     {BROKEN, "source=vmm,decay=off"},
     {SHORT, "source=auto,decay=off"},
     {HOST, "source=vmm"},
-    {BROKEN, "copy_threads=2,min_staged=1M"},
-    {HOST, "copy_threads=3,min_staged=1M"},
+    {BROKEN, "stage_threads=2,min_staged=1M"},
+    {HOST, "stage_threads=3,min_staged=1M"},
     {HOST, "source=hostalloc"},
     {HOST, "source=pageable"},
     {HOST, "debug=on"},
@@ -286,7 +286,7 @@ static void run(void *unused)
     (void)snprintf(options, sizeof options, "max_pinned=31M,reserve=2M,%s", sweep->options);
     CUDA(cudaSetDevice(0));
     MUST(pinpool_create(options, &pool));
-    (strstr(options, "copy_threads") ? use_the_layers_above : use_blocks)();
+    (strstr(options, "stage_threads") ? use_the_layers_above : use_blocks)();
     pinpool_pool *last = pool;
     size_t own_streams = pool->stager ? 1 : sim->streams();
     pool = NULL;

@@ -33,7 +33,7 @@ static void expect_round_trip(pinpool_pool *pool, size_t size, size_t skew, cuda
 
 TEST_EACH(any_size_and_alignment_makes_the_round_trip, sizes)
 {
-    pinpool_pool *pool = new_staging_pool("copy_threads=4");
+    pinpool_pool *pool = new_staging_pool("stage_threads=4");
     expect_round_trip(pool, sizes[_i], 0, new_stream());
     expect_round_trip(pool, sizes[_i], 37, NULL);
     pinpool_stats stats = stats_of(pool);
@@ -42,9 +42,9 @@ TEST_EACH(any_size_and_alignment_makes_the_round_trip, sizes)
 }
 
 static const char *const tight[] = {
-    "max_pinned=4M",          "max_pinned=4M,reserve=4M,copy_threads=32",
-    "max_pinned=100K",        "max_pinned=5M,slice=1M",
-    "copy_threads=1",         "source=vmm,max_pinned=3M",
+    "max_pinned=4M",          "max_pinned=4M,reserve=4M,stage_threads=32",
+    "max_pinned=100K",        "max_pinned=5M,stage_slice=1M",
+    "stage_threads=1",        "source=vmm,max_pinned=3M",
     "source=register",        "source=pageable",
     "debug=on,max_pinned=8M",
 };
@@ -82,7 +82,7 @@ static const struct {
 TEST_EACH(an_upload_follows_earlier_work_and_frees_its_source, sources)
 {
     size_t size = sources[_i].size;
-    pinpool_pool *pool = new_staging_pool("copy_threads=4");
+    pinpool_pool *pool = new_staging_pool("stage_threads=4");
     void *device = new_device_memory(size);
     void *source = sources[_i].pinned ? new_block(new_pool(NULL), size) : new_bytes(size, 1);
     cudaStream_t stream = new_stopped_stream();
@@ -100,7 +100,7 @@ TEST_EACH(a_download_follows_earlier_work_and_is_complete, sources)
     size_t size = sources[_i].size;
     void *device = new_device_memory(size);
     void *target = sources[_i].pinned ? new_block(new_pool(NULL), size) : new_bytes(size, 1);
-    pinpool_pool *pool = new_staging_pool("copy_threads=4");
+    pinpool_pool *pool = new_staging_pool("stage_threads=4");
     cudaStream_t stream = new_stopped_stream();
     CUDA(cudaMemsetAsync(device, 5, size, stream));
     pthread_t resumer = start_thread(resume_later, NULL);
@@ -111,7 +111,7 @@ TEST_EACH(a_download_follows_earlier_work_and_is_complete, sources)
 
 TEST(an_upload_on_a_stopped_stream_delays_no_other)
 {
-    pinpool_pool *pool = new_staging_pool("reserve=64M,copy_threads=4");
+    pinpool_pool *pool = new_staging_pool("reserve=64M,stage_threads=4");
     char *device = new_device_memory(16 * MIB);
     char *source = new_bytes(16 * MIB, 1);
     cudaStream_t other = new_stream();
@@ -127,7 +127,7 @@ TEST(an_upload_on_a_stopped_stream_delays_no_other)
 
 TEST(uploads_on_a_stream_that_is_behind_keep_a_fixed_footprint)
 {
-    pinpool_pool *pool = new_staging_pool("source=vmm,copy_threads=4");
+    pinpool_pool *pool = new_staging_pool("source=vmm,stage_threads=4");
     void *device = new_device_memory(8 * MIB);
     char *source = new_bytes(8 * MIB, 1);
     cudaStream_t stream = new_stopped_stream();
@@ -158,7 +158,7 @@ TEST(memory_that_is_only_partly_pinned_is_staged_after_earlier_work)
 
 TEST(a_stuck_upload_leaves_a_small_budget_to_others)
 {
-    pinpool_pool *pool = new_staging_pool("max_pinned=8M,reserve=8M,copy_threads=4");
+    pinpool_pool *pool = new_staging_pool("max_pinned=8M,reserve=8M,stage_threads=4");
     char *device = new_device_memory(16 * MIB);
     char *source = new_bytes(16 * MIB, 1);
     cudaStream_t other = new_stream();
@@ -246,7 +246,7 @@ static int threads_now(void)
 TEST(threads_share_one_crew_which_ends_with_its_pool)
 {
     pinpool_pool *pool;
-    OK(pinpool_default("min_staged=4M,copy_threads=3,max_pinned=16M", &pool));
+    OK(pinpool_default("min_staged=4M,stage_threads=3,max_pinned=16M", &pool));
     struct loader loaders[4];
     pthread_t threads[ARRAY_LENGTH(loaders)];
     for (size_t i = 0; i < ARRAY_LENGTH(loaders); i++)
@@ -266,7 +266,7 @@ TEST(threads_share_one_crew_which_ends_with_its_pool)
 
 SIM_TEST(each_device_has_its_own_lanes)
 {
-    pinpool_pool *pool = new_staging_pool("copy_threads=2");
+    pinpool_pool *pool = new_staging_pool("stage_threads=2");
     CUDA(cudaSetDevice(1));
     cudaStream_t second = new_stream();
     expect_round_trip(pool, 5 * MIB, 0, second);

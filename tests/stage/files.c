@@ -51,7 +51,7 @@ static int file;
 /* In the build's folder, which is on a disk more often than /tmp is. */
 static void set_up(void)
 {
-    pool = new_pool("copy_threads=3,slice=512K");
+    pool = new_pool("stage_threads=3,stage_slice=512K");
     stream = new_stream();
     device = new_device_memory(FILE_SIZE + MIB);
     bytes = new_bytes(FILE_SIZE, 1);

@@ -1,4 +1,4 @@
-#include "report.h"
+#include "stage_report.h"
 
 #include "json.h"
 #include "text.h"

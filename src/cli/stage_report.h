@@ -1,6 +1,6 @@
 /* The result of pinpool stage, on standard output. */
-#ifndef PINPOOL_CLI_REPORT_H
-#define PINPOOL_CLI_REPORT_H
+#ifndef PINPOOL_CLI_STAGE_REPORT_H
+#define PINPOOL_CLI_STAGE_REPORT_H
 
 #include "upload.h"
 
