@@ -38,12 +38,18 @@ static _Atomic unsigned unfinished_threads;
  * The threads finish their own files. So an exit takes no lock, which the exiting thread might
  * hold, and a disk that hangs cannot keep the process for long.
  */
-__attribute__((destructor)) static void finish_at_exit(void)
+static void finish_at_exit(void)
 {
     exiting = true;
     int64_t deadline = pp_clock_deadline(EXIT_PATIENCE_MS);
     for (struct backoff backoff = {0}; unfinished_threads > 0 && pp_clock_now() < deadline;)
         pp_backoff_pause(&backoff, deadline);
+}
+
+/* On first use, so that a program with no trace runs nothing of ours at its exit. */
+static void watch_for_exit(void)
+{
+    (void)atexit(finish_at_exit); /* without it the file only lacks its end */
 }
 
 void pp_trace_enter_child(void)
@@ -158,6 +164,8 @@ pinpool_status pp_trace_start(struct trace *trace, struct sampler sampler)
 {
     if (!trace)
         return PINPOOL_OK;
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_for_exit);
     trace->sampler = sampler;
     trace->last_change = pp_clock_now();
     unfinished_threads++;
