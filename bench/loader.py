@@ -102,7 +102,7 @@ def seconds_in_collate() -> float:
     loader = pinpool.torch.DataLoader(
         images(), BATCH, sampler=order, num_workers=WORKERS, collate_fn=timed_collate, device="cuda"
     )
-    return statistics.mean([seconds for _, seconds in loader][40:])
+    return statistics.fmean([seconds for _, seconds in loader][40:])
 
 
 def bench_loader() -> None:

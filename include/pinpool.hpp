@@ -3,7 +3,8 @@
  *
  * Each is given a stream. Memory that it releases is not reused before the work enqueued on that
  * stream until then has completed. The stream and the pool must outlive the memory. A release makes
- * CUDA calls, so it is not for a host function.
+ * CUDA calls, so it is not for a host function. Memory that a per-thread stream's capture uses must
+ * be released, or given to pinpool_record, on that thread and during the capture.
  *
  * SPDX-License-Identifier: MIT
  */
@@ -60,6 +61,7 @@ inline void *allocate(pinpool_pool *pool, std::size_t size, std::size_t alignmen
 {
     constexpr std::size_t always_given = 64;
     void *block = nullptr;
+    pinpool_lazy_flush(); /* for releases that a capture put off */
     pinpool_status status = pool ? PINPOOL_OK : pinpool_default(nullptr, &pool);
     if (status == PINPOOL_OK)
         status = alignment <= always_given

@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-/* A stream that any thread can record on. */
+/* A stream, with what another thread would need to record on it. */
 typedef struct pinpool_device_stream {
     struct CUstream_st *stream; /* NULL is the legacy stream, however the caller is compiled */
     int64_t device;             /* whose legacy stream is meant; unused for other streams */
@@ -30,7 +30,8 @@ PINPOOL_API pinpool_status pinpool_lazy_alloc(pinpool_pool *pool, size_t size, v
 PINPOOL_API pinpool_status pinpool_lazy_record(const void *ptr, pinpool_device_stream stream);
 
 /*
- * Records on the streams named for the block, and on count more, and frees it. Any block will do.
+ * Records on the streams named for the block, and on count more, and frees it. Any block will do,
+ * but no per-thread stream.
  * If one of them is capturing now, the record and the free are put off until a pinpool_lazy_flush
  * after that capture. This makes CUDA calls, so it is not for a host function. Accepts NULL.
  */

@@ -17,7 +17,7 @@ from pinpool._stats import Stats, unpack_stats
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
-Option = str | int | float | bool | os.PathLike[str]
+Option = str | int | float | bool | os.PathLike[str] | None
 
 _WAIT_FOREVER = -1
 _WAIT_DEFAULT = -2
@@ -34,7 +34,10 @@ def _milliseconds(timeout: float | None) -> int:
 def option_text(options: str | None, more: Mapping[str, Option]) -> str | None:
     items = [] if options is None else [options]
     for key, value in more.items():
-        text = ("on" if value else "off") if isinstance(value, bool) else str(value)
+        if value is None:
+            continue
+        text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+        text = ("on" if value else "off") if isinstance(value, bool) else text
         if set(key + text) & set(",;\n\r"):
             raise InvalidError(f"{key}={value!r} is more than one option")
         items.append(f"{key}={text}")

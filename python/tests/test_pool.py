@@ -166,7 +166,7 @@ def test_errors_and_stats_follow_the_header():
 
 
 def test_trim_reserve_and_close():
-    pool = pinpool.Pool("max_pinned=64M", shrink_before_growth=False)
+    pool = pinpool.Pool("max_pinned=64M", shrink_before_growth=False, decay=None)
     pool.alloc(8 * MIB)
     pool.trim()
     assert (pool.stats().pinned_bytes, pool.stats().peak_pinned_bytes) == (0, 8 * MIB)

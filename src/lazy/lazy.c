@@ -10,6 +10,19 @@
 
 enum manner { UNLESS_CAPTURING, IF_CAPTURING, ALWAYS };
 
+enum standing { LAZY = 1, PUT_OFF = 3 };
+
+/* No pointer looks like this, and neither does a mark from an earlier allocation. */
+static uint64_t mark_for(const struct sighting *seen, enum standing standing)
+{
+    return round_down(seen->state, BLOCK_GENERATION_STEP) | standing;
+}
+
+static bool is_marked(const struct sighting *seen, enum standing standing)
+{
+    return seen->block->mark == mark_for(seen, standing);
+}
+
 /* *capturing also covers a capture that began during the record, which may then be the graph's. */
 static pinpool_status record_on(const void *block, pinpool_device_stream named, enum manner manner,
                                 bool *capturing)
@@ -35,7 +48,7 @@ static pinpool_status record_on(const void *block, pinpool_device_stream named, 
 }
 
 /* Takes the note over. A failed record has held the block, so the free is still right. */
-static pinpool_status finish(struct note *note)
+static pinpool_status finish(struct note *note, const struct sighting *seen)
 {
     pinpool_status first_failure = PINPOOL_OK;
     size_t left = 0;
@@ -49,6 +62,7 @@ static pinpool_status finish(struct note *note)
     }
     note->count = left;
     if (left > 0) {
+        seen->block->mark = mark_for(seen, PUT_OFF);
         pp_notes_put_off(note);
         return first_failure;
     }
@@ -62,14 +76,13 @@ void pinpool_lazy_flush(void)
     for (struct note *note = pp_notes_take_waiting(), *next; note; note = next) {
         DEFER_CANCELLATION();
         next = note->next_waiting;
-        (void)finish(note);
+        /* If pinpool_free was given it meanwhile, the address may be another block's by now. */
+        struct sighting seen;
+        if (map_find_base(note->block, &seen) && is_marked(&seen, PUT_OFF))
+            (void)finish(note, &seen);
+        else
+            pp_note_destroy(note);
     }
-}
-
-/* No pointer looks like this, and neither does the mark of an earlier allocation. */
-static uint64_t lazy_mark(const struct sighting *seen)
-{
-    return round_down(seen->state, BLOCK_GENERATION_STEP) | 1;
 }
 
 pinpool_status pinpool_lazy_alloc(pinpool_pool *pool, size_t size, void **ptr)
@@ -78,7 +91,7 @@ pinpool_status pinpool_lazy_alloc(pinpool_pool *pool, size_t size, void **ptr)
     struct sighting seen;
     pinpool_status status = pinpool_alloc(pool, size, ptr);
     if (status == PINPOOL_OK && map_find_base(*ptr, &seen))
-        seen.block->mark = lazy_mark(&seen);
+        seen.block->mark = mark_for(&seen, LAZY);
     return status;
 }
 
@@ -101,8 +114,9 @@ pinpool_status pinpool_lazy_record(const void *ptr, pinpool_device_stream stream
     status = pool_check_owner(seen.block->pool, __func__);
     if (status != PINPOOL_OK)
         return status;
-    bool is_lazy =
-        seen.block->mark == lazy_mark(&seen) && stream.stream != pp_gpu_per_thread_stream(NULL);
+    if (is_marked(&seen, PUT_OFF))
+        return pp_error_unknown_pointer(__func__, ptr);
+    bool is_lazy = is_marked(&seen, LAZY) && stream.stream != pp_gpu_per_thread_stream(NULL);
     if (is_lazy && !pp_notes_name(seen.base, stream)) {
         pp_pool_hold(ptr);
         return FAIL_NO_METADATA();
@@ -119,8 +133,12 @@ static pinpool_status check_streams(const pinpool_device_stream *more, size_t co
     pinpool_status status = PINPOOL_OK;
     if (!more && count > 0)
         return FAIL(PINPOOL_ERR_INVALID, "pinpool_lazy_free: the streams are NULL");
-    for (size_t i = 0; i < count && status == PINPOOL_OK; i++)
+    for (size_t i = 0; i < count && status == PINPOOL_OK; i++) {
+        if (more[i].stream == pp_gpu_per_thread_stream(NULL))
+            return FAIL(PINPOOL_ERR_INVALID, "pinpool_lazy_free: another thread may finish the "
+                                             "free, so record a per-thread stream first");
         status = check_stream(more[i], "pinpool_lazy_free");
+    }
     return status;
 }
 
@@ -130,22 +148,21 @@ pinpool_status pinpool_lazy_free(void *ptr, const pinpool_device_stream *more, s
     if (status != PINPOOL_OK)
         return status;
     pinpool_lazy_flush();
+    struct sighting seen;
+    if (!map_find_base(ptr, &seen) || pool_is_inherited(seen.block->pool))
+        return pinpool_free(ptr); /* which has the right answer for these */
+    if (is_marked(&seen, PUT_OFF))
+        return pp_error_unknown_pointer(__func__, ptr);
     struct note *note = pp_notes_take(ptr);
-    pinpool_block block;
-    /* With nothing to record, or no block to record on, the plain free has the right answer. */
-    if ((count == 0 && !note) || pinpool_lookup(ptr, &block, sizeof block) != PINPOOL_OK ||
-        block.base != ptr) {
-        if (note)
-            pp_note_destroy(note);
+    if (count == 0 && !note)
         return pinpool_free(ptr);
-    }
     DEFER_CANCELLATION();
     note = note ? note : pp_note_create(ptr);
     bool noted = note;
     for (size_t i = 0; i < count && noted; i++)
         noted = pp_note_add(note, more[i]);
     if (noted)
-        return finish(note);
+        return finish(note, &seen);
     pp_note_destroy(note);
     pp_pool_hold(ptr);
     (void)pinpool_free(ptr);

@@ -149,6 +149,23 @@ TEST(a_free_waits_for_a_capture_that_began_after_the_naming)
     CUDA(cudaGraphDestroy(graph));
 }
 
+TEST(a_free_that_was_put_off_is_not_made_twice)
+{
+    pool = new_pool(NULL);
+    cudaStream_t stream = new_stream();
+    char *block = lazy_block(100);
+    OK(pinpool_lazy_record(block, on(stream)));
+    CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    OK(pinpool_lazy_free(block, NULL, 0));
+    EXPECT(PINPOOL_ERR_UNKNOWN_POINTER, pinpool_lazy_free(block, NULL, 0));
+    EXPECT(PINPOOL_ERR_UNKNOWN_POINTER, pinpool_lazy_record(block, on(stream)));
+    OK(pinpool_free(block)); /* a mistake that cannot be refused, and must not spread */
+    ck_assert(new_block(pool, 100) == block);
+    CUDA(cudaGraphDestroy(end_capture(stream)));
+    pinpool_lazy_flush();
+    ck_assert_uint_eq(stats_of(pool).live_bytes, 100);
+}
+
 TEST(a_free_on_the_legacy_stream_waits_for_a_blocking_streams_capture)
 {
     pool = new_pool(NULL);
@@ -191,6 +208,8 @@ TEST(bad_arguments_change_nothing)
     EXPECT(PINPOOL_ERR_INVALID, pinpool_lazy_record(block, nowhere));
     EXPECT(PINPOOL_ERR_INVALID, pinpool_lazy_free(block, &nowhere, 1));
     EXPECT(PINPOOL_ERR_INVALID, pinpool_lazy_free(block, NULL, 1));
+    pinpool_device_stream own = on(cudaStreamPerThread);
+    EXPECT(PINPOOL_ERR_INVALID, pinpool_lazy_free(block, &own, 1));
     OK(pinpool_lazy_free(block, NULL, 0));
     EXPECT(PINPOOL_ERR_UNKNOWN_POINTER, pinpool_lazy_free(block, &legacy, 1));
     expect_nothing_kept();

@@ -162,5 +162,6 @@ TEST(a_release_on_stream_0_spares_a_blocking_streams_capture)
     buffer = {};
     CUDA(cudaGraphDestroy(end_capture(blocking)));
     REQUIRE(stats().live_bytes == SIZE);
-    pinpool_lazy_flush();
+    buffer = ones(nullptr); // an allocation finishes that release
+    REQUIRE(stats().live_bytes == SIZE);
 }

@@ -43,16 +43,11 @@ class Channel(Resource):
                 self._loans.end(address)
                 _native.free_after(address, readers)
 
-    def _free_for_any_reader(self, addresses: list[int]) -> None:
-        # CUDA has finished with memory that is not pinned when a copy's call returns.
-        if addresses:
-            self.free_returned(addresses, _streams.possible_readers() if self.pinned else b"")
-
     def sweep(self) -> None:
-        returned = list(self._returned)
-        self._free_for_any_reader(
-            [block for block in returned if not self._loans.is_inherited(block)]
-        )
+        unused = [block for block in list(self._returned) if not self._loans.is_inherited(block)]
+        # CUDA has finished with memory that is not pinned when a copy's call returns.
+        if unused:
+            self.free_returned(unused, _streams.possible_readers() if self.pinned else b"")
 
     def discard(self, pid: int) -> None:
         _native.discard(self, pid)
@@ -63,7 +58,7 @@ class Channel(Resource):
     def _close(self, patience: float) -> None:
         with suppress(InvalidError):  # it was never opened
             self.discard(0)  # in a forked child this raises, before anything can reach CUDA
-            self._free_for_any_reader(list(self._returned))  # a child keeps its own mapping
+            self.sweep()
             await_pending(self.stats, patience)
         _native.close_channel(self)
 

@@ -4,6 +4,7 @@ import os
 import select
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from weakref import WeakSet
 
 
@@ -40,7 +41,7 @@ class Loans:
         self._heirs.pop(address, None)
 
     def is_inherited(self, address: int) -> bool:
-        return any(child.is_alive() for child in self._heirs.get(address, ()))
+        return any(child.is_alive() for child in list(self._heirs.get(address, ())))
 
     def heirs_of_live_blocks(self) -> list[list[_Child]]:
         return [heirs for block, heirs in self._heirs.copy().items() if block not in self._returned]
@@ -61,7 +62,10 @@ def _before_fork() -> None:
         reading_end = None
     newborn = _Child(reading_end)
     for heirs in lists:
-        heirs[:] = [*filter(_Child.is_alive, heirs), newborn]
+        heirs.append(newborn)
+        for child in [child for child in heirs.copy() if not child.is_alive()]:
+            with suppress(ValueError):  # another thread is forking too
+                heirs.remove(child)
 
 
 def _after_fork() -> None:

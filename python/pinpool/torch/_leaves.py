@@ -11,27 +11,45 @@ from torch.utils.data._utils.pin_memory import pin_memory
 _ATOMS = frozenset({int, float, bool, str, bytes, bytearray, range, type(None)})
 
 
+def _has(thing: Any, method: str) -> bool:
+    return callable(getattr(type(thing), method, None))
+
+
 def convert_leaves(batch: Any, convert: Callable[[Any], Any]) -> Any:
-    """A leaf is whatever has a method named to, or else pin_memory. Containers keep their types."""
-    kind = type(batch)
-    if kind in _ATOMS or isinstance(batch, str | bytes):
-        return batch
-    if callable(getattr(kind, "to", None)):
+    """A leaf is whatever has a method named to, or is no container and has pin_memory."""
+    if _has(batch, "to"):
         return convert(batch)
-    if isinstance(batch, Mapping):
-        items = {key: convert_leaves(value, convert) for key, value in batch.items()}
-        return _refilled(batch, items)
-    if isinstance(batch, Sequence):
-        if _ATOMS.issuperset(map(type, batch)):
-            return batch
-        return _refilled(batch, [convert_leaves(item, convert) for item in batch])
-    if dataclasses.is_dataclass(kind):
-        record = copy.copy(batch)
-        for name in (field.name for field in dataclasses.fields(batch)):
-            if hasattr(batch, name):
-                object.__setattr__(record, name, convert_leaves(getattr(batch, name), convert))
-        return record
-    return convert(batch) if callable(getattr(kind, "pin_memory", None)) else batch
+    if isinstance(batch, Mapping | Sequence) or dataclasses.is_dataclass(type(batch)):
+        return _convert_items(batch, lambda item: convert_leaves(item, convert))
+    return convert(batch) if _has(batch, "pin_memory") else batch
+
+
+def _convert_items(container: Any, convert: Callable[[Any], Any]) -> Any:
+    """Gives a container of the same type, or the same one if nothing in it has changed."""
+    if isinstance(container, Mapping):
+        before = dict(container.items())
+    elif not isinstance(container, Sequence):
+        before = _attributes(container)
+    elif isinstance(container, str | bytes) or _ATOMS.issuperset(map(type, container)):
+        return container
+    else:
+        before = dict(enumerate(container))
+    after = {key: convert(item) for key, item in before.items()}
+    if all(after[key] is item for key, item in before.items()):
+        return container
+    if isinstance(container, Mapping | Sequence):
+        return _refilled(container, after if isinstance(container, Mapping) else [*after.values()])
+    record = copy.copy(container)
+    for name, item in after.items():
+        object.__setattr__(record, name, item)
+    return record
+
+
+def _attributes(thing: Any) -> dict[Any, Any]:
+    if not dataclasses.is_dataclass(thing):
+        return dict(getattr(thing, "__dict__", {}))
+    names = (field.name for field in dataclasses.fields(thing))
+    return {name: getattr(thing, name) for name in names if hasattr(thing, name)}
 
 
 def _refilled(container: Any, items: dict[Any, Any] | list[Any]) -> Any:
@@ -48,15 +66,23 @@ def _refilled(container: Any, items: dict[Any, Any] | list[Any]) -> Any:
 
 def pin(batch: Any) -> Any:
     """As the stock loader's pinning, which also gives a tensor that occurs twice two copies."""
-    seen: set[int] = set()
-    repeats = False
+    seen: dict[int, Any] = {}  # kept alive, so that no id is used twice
+    within: set[int] = set()
 
-    def part(leaf: Any) -> Any:
-        nonlocal repeats
-        is_repeat = isinstance(leaf, torch.Tensor) and id(leaf) in seen
-        seen.add(id(leaf))
-        repeats |= is_repeat
-        return leaf.clone() if is_repeat else leaf
+    def part(thing: Any) -> Any:
+        if isinstance(thing, torch.Tensor):
+            is_repeat = id(thing) in seen
+            seen[id(thing)] = thing
+            return thing.clone() if is_repeat else thing
+        opens = isinstance(thing, Mapping | Sequence) or _has(thing, "pin_memory")
+        if not opens or id(thing) in within:
+            return thing
+        within.add(id(thing))
+        parted = _convert_items(thing, part)
+        within.remove(id(thing))
+        return parted
 
-    parted = convert_leaves(batch, part)
-    return pin_memory(parted if repeats else batch)
+    try:
+        return pin_memory(part(batch))
+    finally:
+        seen.clear()  # part refers to itself, and would keep the blocks until a collection

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from pinpool.torch._collate import is_plain
-from pinpool.torch._leaves import convert_leaves
+from pinpool.torch._leaves import convert_leaves, pin
 from pinpool.torch._supply import pool_for
 
 # From here on staging is faster than pinning a copy, and pins far less.
@@ -59,4 +59,4 @@ class Upload:
         return convert_leaves(self._batch, self._move_late)
 
     def _move_late(self, leaf: Any) -> Any:
-        return leaf.to(self.device) if hasattr(type(leaf), "to") else leaf.pin_memory()
+        return leaf.to(self.device) if hasattr(type(leaf), "to") else pin(leaf)
