@@ -4,9 +4,9 @@ import collections
 import types
 
 import pytest
-import samples
 import torch
 
+import samples
 from pinpool.torch._leaves import convert_leaves, pin
 
 
