@@ -93,7 +93,7 @@ def oddities(images):
         "record": Record(batch * 2, "name"),
         "tagged": data.default_collate(images).as_subclass(Tagged),
         "nothing": None,
-        "queue": collections.deque([batch + 1, torch.ones(3).expand(9000, 3), batch[1:1]]),
+        "queue": collections.deque([batch + 1, torch.rand(9000, 3).T, batch[1:1]]),
     }
 
 

@@ -64,6 +64,16 @@ def test_batches_are_the_stock_loaders(mode, dataset, arguments, workers):
     assert_as_stock(mode, dataset, **copy.deepcopy(arguments), **workers)
 
 
+def expanded(index):
+    return torch.rand(3).expand(9000, 3)
+
+
+def test_an_expanded_tensor_is_the_stock_loaders(mode):
+    if "pin_memory" in mode:
+        pytest.skip("PyTorch cannot pin one")
+    assert_as_stock(mode, Made(expanded), batch_size=None, num_workers=1)
+
+
 def test_spawned_workers_give_the_same(mode):
     spawn = {"num_workers": 2, "multiprocessing_context": "spawn", "persistent_workers": True}
     loader = assert_as_stock(mode, Made(samples.nested), batch_size=4, shuffle=True, **spawn)
