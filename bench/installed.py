@@ -1,24 +1,30 @@
-"""PyTorch's pinned tensors, with and without pinpool.torch.install(). Each has its own process."""
+"""PyTorch's pinned tensors, with and without pinpool.torch.install()."""
 
+import ctypes
 import multiprocessing
+import operator
 import random
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import cycle
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from judging import judge, medians, run_named
+from judging import judge, run_named
 
 import pinpool.torch
 
 KIB, MIB = 1 << 10, 1 << 20
 PEER = "PyTorch"
+TURNS, ROUNDS_PER_TURN = 200, 1000
 
 # Each request's size, and how many of the newest blocks stay live for it.
 Requests = Iterator[tuple[int, int]]
@@ -77,21 +83,6 @@ def footprint(workload: Workload, seed: int) -> tuple[float, float]:
     return stats["allocated_bytes.peak"] / peak_live, stats["allocated_bytes.allocated"] / peak_live
 
 
-def nanoseconds(size: int, copies: bool) -> list[float]:
-    rounds = 20_000 if copies else 100_000
-    device = torch.empty(size, dtype=torch.uint8, device="cuda")
-    device.copy_(pinned(size), non_blocking=True)
-    torch.cuda.synchronize()
-    begun = time.perf_counter_ns()
-    for _ in range(rounds):
-        if copies:
-            device.copy_(pinned(size), non_blocking=True)
-        else:
-            pinned(size)
-    torch.cuda.synchronize()
-    return [(time.perf_counter_ns() - begun) / rounds]
-
-
 def start(contender: str) -> None:
     if contender != PEER:
         pinpool.torch.install(source=contender)
@@ -128,24 +119,59 @@ def bench_memory() -> None:
                     judge(f"ever pinned under {limit}", ever, ever < limit)
 
 
-def in_next(calls: Iterator[Callable[..., list[float]]], size: int, copies: bool) -> list[float]:
-    return next(calls)(nanoseconds, size, copies)
+def nanoseconds(size: int, device: torch.Tensor | None) -> float:
+    begun = time.perf_counter_ns()
+    for _ in range(ROUNDS_PER_TURN):
+        if device is None:
+            pinned(size)
+        else:
+            device.copy_(pinned(size), non_blocking=True)
+    torch.cuda.synchronize()
+    return (time.perf_counter_ns() - begun) / ROUNDS_PER_TURN
+
+
+def install_beside_pytorchs() -> list[Callable[[], None]]:
+    """Gives a function that switches to pinpool, and one that switches back."""
+    root = Path(torch.__file__).parent
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["c++", "-std=c++20", "-w", "-fPIC", "-shared", "-o", f"{folder}/switch.so"]
+        command += [str(Path(__file__).with_name("switch.cpp")), f"-I{root}/include"]
+        subprocess.run([*command, f"-L{root}/lib", "-ltorch_cpu", "-lc10"], check=True)
+        switch = ctypes.CDLL(f"{folder}/switch.so")
+    switch.current_allocator.restype = ctypes.c_void_p
+    pytorchs = switch.current_allocator()
+    pinpool.torch.install()
+
+    def use(allocator: int) -> None:
+        switch.use_allocator(ctypes.c_void_p(allocator))
+        if switch.current_allocator() != allocator:
+            sys.exit("PyTorch did not take the allocator")
+
+    return [partial(use, switch.current_allocator()), partial(use, pytorchs)]
 
 
 def bench_calls() -> None:
+    """The allocator is a tenth of the time, and a shared host's noise is more than that.
+
+    So both run in one process, in short turns whose order alternates, and are compared in pairs.
+    """
     print("installed-calls: torch.empty(pin_memory=True) and its end, from Python")
-    # Two processes of one kind differ by some percent, so each contender's repeats go round three.
-    with ExitStack() as stack:
-        pairs = [stack.enter_context(processes("hostalloc", PEER)) for _ in range(3)]
-        for size, copies in ((4 * KIB, False), (MIB, False), (4 * KIB, True)):
-            runs = {
-                name: partial(in_next, cycle([pair[name] for pair in pairs]), size, copies)
-                for name in pairs[0]
-            }
-            (ours,), (peer,) = medians(runs).values()
-            work = f"{size // KIB} KiB{', copied' if copies else ''}"
-            print(f"  {work:14} pinpool {ours:.0f} ns, PyTorch {peer:.0f} ns")
-            judge("no slower than PyTorch", peer / ours, ours <= peer)
+    switches = install_beside_pytorchs()
+    for size, copies in ((4 * KIB, False), (MIB, False), (4 * KIB, True)):
+        device = torch.empty(size, dtype=torch.uint8, device="cuda") if copies else None
+        times: tuple[list[float], list[float]] = [], []
+        for turn in range(TURNS + 1):
+            for contender in (turn % 2, 1 - turn % 2):
+                switches[contender]()
+                times[contender].append(nanoseconds(size, device))
+        ours, peers = (contenders_times[1:] for contenders_times in times)  # after a warm-up
+        low, ratio, high = statistics.quantiles(map(operator.truediv, peers, ours))
+        work = f"{size // KIB} KiB{', copied' if copies else ''}"
+        print(
+            f"  {work:14} pinpool {statistics.median(ours):.0f} ns, PyTorch "
+            f"{statistics.median(peers):.0f} ns; half of the ratios are {low:.3f} to {high:.3f}"
+        )
+        judge("no slower than PyTorch", ratio, ratio >= 1)
 
 
 if __name__ == "__main__":

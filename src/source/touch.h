@@ -8,7 +8,7 @@
 void pp_touch(char *base, size_t size);
 /*
  * The same for a shared file, which most hosts give huge pages only on this request. With them a
- * producer maps and unmaps a channel a hundred times faster.
+ * producer maps and unmaps a channel some sixty times faster.
  */
 void pp_touch_shared(char *base, size_t size);
 

@@ -189,6 +189,7 @@ SIM_TEST_EACH(a_record_that_fails_at_the_free_holds_the_block, failing_calls)
 {
     pool = new_pool(NULL);
     char *block = lazy_block(100);
+    CUDA(cudaSetDevice(0)); /* on vmm, the pool has made no context */
     OK(pinpool_lazy_record(block, on(NULL)));
     CUDA(cudaSetDevice(1));
     sim->fail_call(failing_calls[_i], 1, cudaErrorUnknown);
