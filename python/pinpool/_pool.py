@@ -113,7 +113,7 @@ class Pool(Resource):
         if any(length < 0 for length in lengths):
             raise InvalidError(f"the shape {shape} has a negative length")
         buffer = self.alloc(math.prod(lengths) * kind.itemsize, timeout=timeout)
-        return numpy.ndarray(lengths, kind, buffer)
+        return numpy.ndarray(lengths, kind, memoryview(buffer))
 
     def upload(self, device: object, host: object, stream: object = None) -> None:
         """Copies host's bytes to device, after stream's earlier work. Then host may be changed.
