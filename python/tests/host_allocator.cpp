@@ -13,14 +13,13 @@ at::HostAllocator *host()
 }
 
 unsigned long long last_graph = 1000;
+c10::StreamId current_stream = 0;
 
 // PyTorch's own streams need a driver.
 struct SimulatedStreams : c10::impl::NoOpDeviceGuardImpl<at::kCUDA> {
-    c10::StreamId current = 0;
-
     c10::Stream getStream(c10::Device) const noexcept override
     {
-        return c10::Stream(c10::Stream::UNSAFE, {at::kCUDA, 0}, current);
+        return c10::Stream(c10::Stream::UNSAFE, {at::kCUDA, 0}, current_stream);
     }
 
     void *getStreamNativeHandle(c10::Stream stream) const override
@@ -36,7 +35,7 @@ extern "C" {
 void simulate_current_stream(c10::StreamId handle)
 {
     static auto *streams = new SimulatedStreams;
-    streams->current = handle;
+    current_stream = handle;
     c10::impl::DeviceGuardImplRegistrar registration(at::kCUDA, streams);
 }
 

@@ -303,7 +303,8 @@ extern "C" int pinpool_torch_install(const char *options)
     if (!previous)
         return 0;
     (void)pthread_atfork(nullptr, nullptr, [] { active.enter_child(); });
-    auto *allocator = new Allocator(previous, options);
+    static Allocator *allocator;
+    allocator = new Allocator(previous, options);
     at::setHostAllocator(at::kCUDA, allocator, 1);
     return at::getHostAllocator(at::kCUDA) == allocator;
 }
