@@ -11,16 +11,39 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
+#define AVX2 __attribute__((target("avx2")))
+/* The processor's own prefetch stops at a page's end, and follows several pages at once. */
+#define GROUP_BYTES (4 * PAGE_BYTES)
+
+static ALWAYS_INLINE AVX2 void stream_line(char *to, const char *from)
+{
+    __m256i low = _mm256_loadu_si256((const void *)from);
+    __m256i high = _mm256_loadu_si256((const void *)(from + sizeof low));
+    _mm256_stream_si256((void *)to, low);
+    _mm256_stream_si256((void *)(to + sizeof low), high);
+}
+
+static ALWAYS_INLINE AVX2 void stream_group(char *to, const char *from, const char *next)
+{
+    for (size_t in_page = 0; in_page < PAGE_BYTES; in_page += (size_t)2 * CACHE_LINE) {
+        for (size_t at = in_page; at < GROUP_BYTES; at += PAGE_BYTES) {
+            _mm_prefetch(next + at, _MM_HINT_T1);
+            _mm_prefetch(next + at + CACHE_LINE, _MM_HINT_T1);
+            stream_line(to + at, from + at);
+            stream_line(to + at + CACHE_LINE, from + at + CACHE_LINE);
+        }
+    }
+}
+
 /* to is on a cache line. Gives the bytes copied, which are whole lines. */
-__attribute__((target("avx2"))) static size_t stream_lines(char *to, const char *from, size_t size)
+static AVX2 size_t stream_lines(enum copy_method method, char *to, const char *from, size_t size)
 {
     size_t done = 0;
-    for (; done + CACHE_LINE <= size; done += CACHE_LINE) {
-        __m256i low = _mm256_loadu_si256((const void *)(from + done));
-        __m256i high = _mm256_loadu_si256((const void *)(from + done + sizeof low));
-        _mm256_stream_si256((void *)(to + done), low);
-        _mm256_stream_si256((void *)(to + done + sizeof low), high);
-    }
+    for (; method == COPY_BY_PAGE_GROUPS && done + GROUP_BYTES <= size; done += GROUP_BYTES)
+        stream_group(to + done, from + done,
+                     from + min_size(done + GROUP_BYTES, size - GROUP_BYTES));
+    for (; done + CACHE_LINE <= size; done += CACHE_LINE)
+        stream_line(to + done, from + done);
     _mm_sfence(); /* no other fence orders these stores before the GPU's read */
     return done;
 }
@@ -30,10 +53,10 @@ void pp_host_copy_by(enum copy_method method, char *to, const char *from, size_t
 {
     size_t done = 0;
 #ifdef __x86_64__
-    if (method == COPY_BY_STREAMING && __builtin_cpu_supports("avx2")) {
+    if (method != COPY_PLAINLY && __builtin_cpu_supports("avx2")) {
         done = min_size(padding_to(to, CACHE_LINE), size);
         memcpy(to, from, done);
-        done += stream_lines(to + done, from + done, size - done);
+        done += stream_lines(method, to + done, from + done, size - done);
     }
 #else
     (void)method;
@@ -49,19 +72,20 @@ static double cost_of(const struct copier *copier, enum copy_method method)
 
 enum copy_method pp_copier_choice(const struct copier *copier)
 {
-    return cost_of(copier, COPY_BY_STREAMING) < cost_of(copier, COPY_PLAINLY) ? COPY_BY_STREAMING
-                                                                              : COPY_PLAINLY;
+    enum copy_method best = COPY_PLAINLY;
+    for (enum copy_method method = best + 1; method < COPY_METHODS; method++)
+        best = cost_of(copier, method) < cost_of(copier, best) ? method : best;
+    return best;
 }
 
-static void copy_by_faster(struct copier *copier, char *to, const char *from, size_t size)
+static void copy_by_fastest(struct copier *copier, char *to, const char *from, size_t size)
 {
     if (LOAD_RELAXED(&copier->trials) >= COPY_TRIALS) {
         pp_host_copy_by(pp_copier_choice(copier), to, from, size);
         return;
     }
     /* In runs, so that a slice mostly finds itself as the same method left it. */
-    enum copy_method method =
-        (enum copy_method)(copier->trials++ / (COPY_TRIALS / 8) % COPY_METHODS);
+    enum copy_method method = (enum copy_method)(copier->trials++ / TRIALS_PER_RUN % COPY_METHODS);
     int64_t started = pp_clock_now();
     pp_host_copy_by(method, to, from, size);
     copier->nanoseconds[method] += (uint64_t)(pp_clock_now() - started);
@@ -73,7 +97,7 @@ void pp_host_copy(struct copier *copier, char *to, const char *from, size_t size
     if (size < MIN_STREAMED)
         memcpy(to, from, size);
     else
-        copy_by_faster(copier, to, from, size);
+        copy_by_fastest(copier, to, from, size);
 }
 
 /* The caller says that the whole is large, so only a part that is too short to time is exempt. */
@@ -81,7 +105,7 @@ void pinpool_host_copy(void *to, const void *from, size_t size)
 {
     static struct copier copier;
     if (size >= PAGE_BYTES)
-        copy_by_faster(&copier, to, from, size);
+        copy_by_fastest(&copier, to, from, size);
     else if (size > 0)
         memcpy(to, from, size);
 }

@@ -1,7 +1,7 @@
 #include "stage/host_copy.h"
 #include "stage/support.h"
 
-static const enum copy_method methods[] = {COPY_PLAINLY, COPY_BY_STREAMING};
+static const enum copy_method methods[] = {COPY_PLAINLY, COPY_BY_STREAMING, COPY_BY_PAGE_GROUPS};
 
 TEST_EACH(a_method_copies_its_bytes_and_no_others, methods)
 {
@@ -13,6 +13,22 @@ TEST_EACH(a_method_copies_its_bytes_and_no_others, methods)
                             from + skew % 5, size);
             REQUIRE(memcmp(to + 1 + skew, from + skew % 5, size) == 0);
             REQUIRE(to[skew] == 7 && to[1 + skew + size] == 7);
+        }
+    }
+}
+
+TEST_EACH(a_method_copies_whole_pages_and_what_is_left, methods)
+{
+    enum { ROOM = 14 * PAGE_BYTES };
+    const char *from = new_bytes(ROOM, 1);
+    char *to = new_bytes(ROOM, 0);
+    for (size_t skew = 1; skew <= 64; skew += 21) {
+        for (size_t pages = 1; pages <= 13; pages++) {
+            for (size_t size = pages * PAGE_BYTES - 1; size < pages * PAGE_BYTES + 130; size++) {
+                pp_host_copy_by(methods[_i], (char *)memset(to, 7, ROOM) + skew, from + 3, size);
+                REQUIRE(memcmp(to + skew, from + 3, size) == 0);
+                REQUIRE(to[skew - 1] == 7 && to[skew + size] == 7);
+            }
         }
     }
 }
@@ -29,7 +45,7 @@ TEST(a_fill_is_right_during_its_trials_and_after_them)
     ck_assert_int_eq(to[1 + PAGE_BYTES + COPY_TRIALS + 9], 0);
 }
 
-TEST(both_methods_are_tried_and_the_faster_is_kept)
+TEST(every_method_is_tried_and_the_fastest_is_kept)
 {
     struct copier copier = {0};
     char *to = new_bytes(MIB, 0);
@@ -38,9 +54,9 @@ TEST(both_methods_are_tried_and_the_faster_is_kept)
         pp_host_copy(&copier, to, from, MIB);
     ck_assert(memcmp(to, from, MIB) == 0);
     for (size_t i = 0; i < ARRAY_LENGTH(methods); i++) {
-        ck_assert_uint_eq(copier.bytes[methods[i]], COPY_TRIALS / 2 * MIB);
-        copier.nanoseconds[methods[i]] = 1;
-        copier.nanoseconds[methods[1 - i]] = 2;
+        ck_assert_uint_eq(copier.bytes[methods[i]], COPY_TRIALS / COPY_METHODS * MIB);
+        for (size_t other = 0; other < ARRAY_LENGTH(methods); other++)
+            copier.nanoseconds[methods[other]] = other == i ? 1 : 2;
         ck_assert_int_eq(pp_copier_choice(&copier), methods[i]);
     }
 }
