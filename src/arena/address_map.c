@@ -6,8 +6,7 @@
 
 _Atomic(struct map_leaf *) pp_map_root[MAP_LEAVES];
 
-/* A pool clears its entries before it frees their descriptors, so a holder may read any of those.
- */
+/* A pool clears its entries before it frees their descriptors, so a holder may read those. */
 static struct lock clear_lock = LOCK_INITIALIZER(RANK_MAP);
 
 static bool ensure_leaf(size_t index)

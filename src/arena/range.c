@@ -43,8 +43,7 @@ static struct extent *cut_out(struct heap *heap, struct extent *extent, struct s
     return extent;
 }
 
-/* The pieces that lie wholly in a free run. A run that ends at a hole may end with the short one.
- */
+/* The pieces wholly in a free run. A run that ends at a hole may end with the short one. */
 static struct span idle_part(const struct heap *heap, const struct extent *run)
 {
     size_t start = max_size(round_up(extent_start(run), PIECE_BYTES), heap->range->kept);
@@ -89,8 +88,7 @@ static struct span old_part(const struct heap *heap, struct span idle, size_t mo
     return (struct span){start, idle.end};
 }
 
-/* The site that starts in this hole, or in the free run below it. A claim bars all before its end.
- */
+/* The site that starts in this hole, or in the free run below. A claim bars all before its end. */
 static bool site_at(const struct heap *heap, const struct extent *hole, const struct shape *shape,
                     struct site *site)
 {

@@ -55,8 +55,7 @@ static void read_upward(struct search *search, const char *mount, const char *gr
     }
 }
 
-/* A line is "ID PARENT DEVICE TOP MOUNT ... - TYPE SOURCE OPTIONS". The mount shows TOP and below.
- */
+/* A line is "ID PARENT DEVICE TOP MOUNT ... - TYPE SOURCE OPTIONS". MOUNT shows TOP and below. */
 static void read_mount(char *line, void *context)
 {
     struct search *search = context;

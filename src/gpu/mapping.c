@@ -1,5 +1,4 @@
-/* Host memory through the driver's virtual-memory calls. None of them needs a context, or makes
- * one. */
+/* Host memory through the driver's virtual-memory calls, which neither need nor make a context. */
 #include "gpu/driver.h"
 
 #include "base/error.h"

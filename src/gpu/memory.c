@@ -103,8 +103,7 @@ pinpool_status pp_gpu_unregister(const struct gpu_device *device, void *host)
     return unpin(&registering, device, host);
 }
 
-/* An unpin waits for the same work as cuCtxSynchronize, which ruins any open capture in any mode.
- */
+/* An unpin waits for the same work as cuCtxSynchronize, which ruins a capture in any mode. */
 static pinpool_status wait_by_unpinning(const struct gpu_device *device, void *unused)
 {
     (void)unused;

@@ -27,8 +27,7 @@ void pp_decay_init(struct decay *decay);
 /* The thread is gone afterwards. */
 void pp_decay_destroy(struct decay *decay);
 
-/* After growth: starts the thread if the pool needs one, or wakes it. Failing that, tries next
- * time. */
+/* After growth: starts the thread if the pool needs one, or wakes it. A failed start is retried. */
 void pp_decay_watch(pinpool_pool *pool);
 void pp_decay_wake(struct decay *decay);
 /* One tick's work, for a pool that has mapped something. */

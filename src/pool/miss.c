@@ -53,8 +53,7 @@ static pinpool_status take_nearby(struct request *request)
     return status;
 }
 
-/* A small request ends with pages of its own: a hole, or the budget, may be too small for a slab.
- */
+/* A small request ends with its own pages: a hole, or the budget, may be too small for a slab. */
 static pinpool_status take_anywhere(struct request *request)
 {
     pinpool_status status = take_nearby(request);

@@ -137,16 +137,3 @@ pinpool_status pp_pool_destroy(pinpool_pool *pool)
     free(pool);
     return status;
 }
-
-size_t pp_pool_pending_bytes(pinpool_pool *pool)
-{
-    uint64_t counts[COUNTERS];
-    pp_caches_sum(&pool->caches, counts);
-    return counts[COUNT_PENDING_BYTES];
-}
-
-void pp_pool_gather(pinpool_pool *pool)
-{
-    pp_caches_drain(&pool->caches);
-    pp_arenas_purge(&pool->arenas);
-}

@@ -66,8 +66,7 @@ pinpool_status pp_pool_check_destroyable(pinpool_pool *pool, size_t own_blocks);
 /* Follows a successful check. The pool is gone whatever the status. */
 pinpool_status pp_pool_destroy(pinpool_pool *pool);
 
-/* Counts whole pieces that are pinned elsewhere under the budget, and unpins idle memory for them.
- */
+/* Counts whole pieces, pinned elsewhere, under the budget. Unpins idle memory for them. */
 pinpool_status pp_pool_adopt(pinpool_pool *pool, size_t bytes);
 void pp_pool_disown(pinpool_pool *pool, size_t bytes);
 

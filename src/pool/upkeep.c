@@ -1,7 +1,20 @@
-/* The calls that steer a pool. */
+/* Gathering what is free, and the calls that steer a pool. */
 #include "pool/pool.h"
 
 #include "base/cancel.h"
+
+size_t pp_pool_pending_bytes(pinpool_pool *pool)
+{
+    uint64_t counts[COUNTERS];
+    pp_caches_sum(&pool->caches, counts);
+    return counts[COUNT_PENDING_BYTES];
+}
+
+void pp_pool_gather(pinpool_pool *pool)
+{
+    pp_caches_drain(&pool->caches);
+    pp_arenas_purge(&pool->arenas);
+}
 
 pinpool_status pinpool_reserve(pinpool_pool *pool, size_t bytes)
 {

@@ -1,5 +1,4 @@
-/* Which NUMA node a source's memory lies on. Where that cannot be chosen, the kernel's choice
- * stands. */
+/* Which NUMA node a source's memory lies on. Where that cannot be chosen, the kernel chooses. */
 #ifndef PINPOOL_SOURCE_PLACEMENT_H
 #define PINPOOL_SOURCE_PLACEMENT_H
 

@@ -12,8 +12,7 @@
 enum { NEW_STREAMS_PER_SWEEP = 256, IDLE_SWEEPS_KEPT = 4 };
 enum { MIN_RECORDS_UNTIL_STALE = 16 };
 
-/* A fence in a graph has a timeline of its own: its position, with a bit that no stream's id has.
- */
+/* A fence in a graph has its own timeline: its position, with a bit that no stream's id has. */
 #define GRAPH_TIMELINE ((uint64_t)1 << 63)
 
 static struct timeline *timeline_at(struct list *node)
