@@ -11,12 +11,6 @@ static cudaStream_t fill_with_pending(pinpool_pool *pool, size_t size, int count
     return stream;
 }
 
-static void expect_served(struct request *request)
-{
-    OK(finish_request(request));
-    OK(pinpool_free(request->ptr));
-}
-
 static const int64_t long_waits[] = {PINPOOL_WAIT_DEFAULT, PINPOOL_WAIT_FOREVER, 60000};
 
 TEST_EACH(a_request_waits_for_pending_blocks, long_waits)

@@ -161,8 +161,7 @@ TEST(the_quarantine_gives_way_at_the_budget)
     struct request request = {.pool = pool, .size = MIB, .timeout_ms = PINPOOL_WAIT_FOREVER};
     start_waiting_request(&request);
     OK(pinpool_free(block));
-    OK(finish_request(&request));
-    OK(pinpool_free(request.ptr));
+    expect_served(&request);
 }
 
 static bool lists(const char *report, const void *block, const char *rest)

@@ -33,18 +33,18 @@ static uint64_t calls_before_exit;
 
 static void expect_no_call_at_exit(void)
 {
-    REQUIRE(!sim || sim->calls_on_this_thread() == calls_before_exit);
+    REQUIRE(cuda_calls() == calls_before_exit);
 }
 
 static void exit_with_work_in_flight(void *options)
 {
-    REQUIRE(!sim || sim->calls_on_this_thread() == 0);
+    REQUIRE(cuda_calls() == 0);
     REQUIRE(atexit(expect_no_call_at_exit) == 0);
     start_work(options);
     CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
     free_one_on(pool, KIB, stream);
     executable = instantiate(end_capture(stream));
-    calls_before_exit = sim ? sim->calls_on_this_thread() : 0;
+    calls_before_exit = cuda_calls();
     exit(0);
 }
 

@@ -11,10 +11,10 @@ static void *pending;
 
 static void read_and_free(void)
 {
-    uint64_t calls = sim ? sim->calls_on_this_thread() : 0;
+    uint64_t calls = cuda_calls();
     REQUIRE(all_bytes_are(live, MIB, 4) && all_bytes_are(pending, MIB, 5));
     OK(pinpool_free(live));
-    REQUIRE(!sim || sim->calls_on_this_thread() == calls);
+    REQUIRE(cuda_calls() == calls);
 }
 
 static void try_the_other_calls(void)
@@ -59,11 +59,11 @@ static void use_own_pools(void *unused)
 
 static void do_everything(void *unused)
 {
-    uint64_t calls = sim ? sim->calls_on_this_thread() : 0;
+    uint64_t calls = cuda_calls();
     try_the_other_calls();
     read_and_free();
     use_own_pools(unused);
-    REQUIRE(!sim || sim->calls_on_this_thread() == calls);
+    REQUIRE(cuda_calls() == calls);
 }
 
 /* A sanitizer's malloc is not safe to use after a fork beside other threads. */

@@ -193,8 +193,7 @@ TEST(a_graphs_block_is_not_waited_for_but_serves_a_waiter_when_it_comes_back)
     struct request request = {.pool = pool, .size = 2 * MIB, .timeout_ms = PINPOOL_WAIT_FOREVER};
     start_waiting_request(&request);
     CUDA(cudaGraphDestroy(graph));
-    OK(finish_request(&request));
-    OK(pinpool_free(request.ptr));
+    expect_served(&request);
 }
 
 TEST(destroy_is_busy_until_the_graph_is_gone_and_not_after)

@@ -29,8 +29,7 @@ TEST(an_interrupted_allocation_leaves_the_others_in_line)
     ck_assert_int_eq(checks_left, 0);
     ck_assert_uint_eq(stats_of(pool).waiters, 1);
     OK(pinpool_free(block));
-    OK(finish_request(&other));
-    OK(pinpool_free(other.ptr));
+    expect_served(&other);
 }
 
 TEST(a_wait_for_a_stream_can_be_interrupted)

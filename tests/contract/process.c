@@ -94,10 +94,9 @@ TEST(destroy_waits_for_pending_blocks)
     join_thread(thread);
 }
 
-static void *cycle_one_block(void *pool)
+static void cycle_one_block(pinpool_pool *pool)
 {
     OK(pinpool_free(must_alloc(pool, 100)));
-    return NULL;
 }
 
 TEST(a_process_can_have_more_pools_than_thread_keys)
@@ -134,9 +133,7 @@ SIM_TEST(pinning_on_a_named_device_leaves_the_thread_as_it_was)
     pinpool_pool *pool = new_pool("device=1");
     struct cudaPointerAttributes attributes;
     CUDA(cudaPointerGetAttributes(&attributes, free_one_on(pool, MIB, NULL)));
-    pinpool_description description;
-    OK(pinpool_describe(pool, &description, sizeof description));
-    ck_assert(description.device == 1 && (attributes.device == 1 || source_is("vmm")));
+    ck_assert(description_of(pool).device == 1 && (attributes.device == 1 || source_is("vmm")));
     OK(pinpool_trim(pool, 0));
     int device;
     CUDA(cudaGetDevice(&device));
@@ -158,12 +155,12 @@ SIM_TEST(creating_a_pool_makes_no_cuda_call)
 {
     OK(pinpool_trim(new_pool("source=hostalloc"), 0));
     cycle_one_block(new_pool("source=pageable"));
-    ck_assert_uint_eq(sim->calls_on_this_thread(), 0);
+    ck_assert_uint_eq(cuda_calls(), 0);
 }
 
 TEST(without_a_gpu_only_the_pageable_source_works)
 {
-    setenv(sim ? "PINPOOL_SIM_DEVICES" : "CUDA_VISIBLE_DEVICES", sim ? "0" : "", 1);
+    hide_gpus();
     void *block;
     pinpool_pool *pool;
     EXPECT(PINPOOL_ERR_NO_DEVICE, source_is("hostalloc")

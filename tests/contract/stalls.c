@@ -9,10 +9,10 @@ TEST_EACH(free_returns_while_a_stream_is_stopped, sizes)
     void *unrelated = must_alloc(pool, sizes[_i]);
     void *used = must_alloc(pool, sizes[_i]);
     OK(pinpool_record(used, new_stopped_stream()));
-    uint64_t calls = sim ? sim->calls_on_this_thread() : 0;
+    uint64_t calls = cuda_calls();
     OK(pinpool_free(unrelated));
     OK(pinpool_free(used));
-    ck_assert(!sim || sim->calls_on_this_thread() == calls);
+    ck_assert(cuda_calls() == calls);
     ck_assert_uint_eq(stats_of(pool).live_bytes, 0);
 }
 
@@ -152,9 +152,7 @@ SIM_TEST(threads_that_miss_together_share_one_chunk)
     sim->await_hang();
     sleep_ms(50);
     sim->resume();
-    for (size_t i = 0; i < ARRAY_LENGTH(requests); i++) {
-        OK(finish_request(&requests[i]));
-        OK(pinpool_free(requests[i].ptr));
-    }
+    for (size_t i = 0; i < ARRAY_LENGTH(requests); i++)
+        expect_served(&requests[i]);
     ck_assert_uint_eq(stats_of(pool).pin_calls, 1);
 }

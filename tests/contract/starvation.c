@@ -112,8 +112,7 @@ TEST(a_plain_request_gets_its_run_behind_a_waiter_that_needs_a_free)
     start_waiting_request(&first);
     expect_served_beside_producers(pool, 4 * MIB, PINPOOL_WAIT_DEFAULT);
     OK(pinpool_free(obstacle));
-    OK(finish_request(&first));
-    OK(pinpool_free(first.ptr));
+    expect_served(&first);
 }
 
 TEST(a_waiter_on_a_stopped_stream_lets_a_plain_request_into_its_room)
@@ -125,8 +124,7 @@ TEST(a_waiter_on_a_stopped_stream_lets_a_plain_request_into_its_room)
     for (int i = 0; i < 100; i++)
         OK(pinpool_free(must_alloc(pool, 64)));
     resume_stream();
-    OK(finish_request(&first));
-    OK(pinpool_free(first.ptr));
+    expect_served(&first);
 }
 
 TEST(a_plain_request_leaves_a_waiter_the_headroom_that_it_needs)
@@ -138,6 +136,5 @@ TEST(a_plain_request_leaves_a_waiter_the_headroom_that_it_needs)
     sleep_ms(30); /* into the claim's first pause */
     new_block(pool, 64);
     resume_stream();
-    OK(finish_request(&first));
-    OK(pinpool_free(first.ptr));
+    expect_served(&first);
 }

@@ -190,7 +190,6 @@ TEST_EACH(a_request_beyond_the_cgroups_limit_is_refused_before_any_pin, sources)
     EXPECT(PINPOOL_ERR_BUDGET, pinpool_alloc(pool, 2 * GIB, &block));
     EXPECT_MESSAGE("819.1 MiB");
     ck_assert_uint_eq(stats_of(pool).pin_calls, 0);
-    pinpool_description description;
-    OK(pinpool_describe(pool, &description, sizeof description));
+    pinpool_description description = description_of(pool);
     ck_assert(description.cgroup_limit_bytes == GIB && description.ranks == 1);
 }

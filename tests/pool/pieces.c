@@ -89,8 +89,7 @@ TEST(a_request_waits_for_pieces_that_it_will_move)
     struct request request = {.pool = pool, .size = 8 * MIB, .timeout_ms = PINPOOL_WAIT_DEFAULT};
     start_waiting_request(&request);
     resume_stream();
-    OK(finish_request(&request));
-    OK(pinpool_free(request.ptr));
+    expect_served(&request);
 }
 
 /* Leaves a hole of so many bytes, then a block of 3.5 MiB, which it gives, then a live one. */
@@ -114,8 +113,7 @@ TEST(a_pending_block_just_after_a_hole_is_waited_for)
         .pool = pool, .size = 7 * MIB / 2, .timeout_ms = PINPOOL_WAIT_DEFAULT};
     start_waiting_request(&request);
     resume_stream();
-    OK(finish_request(&request));
-    OK(pinpool_free(request.ptr));
+    expect_served(&request);
 }
 
 TEST(a_run_can_grow_downward)

@@ -65,13 +65,7 @@ int sim_capture(struct CUgraph_st *graph, struct op op)
 {
     if (graph->ruined)
         return cudaErrorStreamCaptureInvalidated;
-    struct op *added = sim_calloc(sizeof *added);
-    *added = op;
-    added->next = NULL;
-    *(graph->first ? &graph->last->next : &graph->first) = added;
-    graph->last = added;
-    if (op.object)
-        sim_object_retain(op.object);
+    sim_append(&graph->first, &graph->last, op);
     return 0;
 }
 

@@ -107,6 +107,8 @@ struct queue {
 
 extern struct queue *sim_queues;
 
+/* Adds a copy of op, with a reference to its object, to a queue's or a graph's list. */
+void sim_append(struct op **first, struct op **last, struct op op);
 struct queue *sim_queue_open(CUcontext context, bool blocking);
 /* Its work goes on. */
 void sim_queue_close(struct queue *queue);

@@ -107,15 +107,20 @@ static void start_thread(struct queue *queue)
     queue->has_thread = true;
 }
 
-static void append(struct queue *queue, struct op op)
+void sim_append(struct op **first, struct op **last, struct op op)
 {
     struct op *added = sim_calloc(sizeof *added);
     *added = op;
     added->next = NULL;
-    *(queue->first ? &queue->last->next : &queue->first) = added;
-    queue->last = added;
+    *(*first ? &(*last)->next : first) = added;
+    *last = added;
     if (op.object)
         sim_object_retain(op.object);
+}
+
+static void append(struct queue *queue, struct op op)
+{
+    sim_append(&queue->first, &queue->last, op);
     if (!queue->has_thread)
         start_thread(queue);
     pthread_cond_signal(&queue->work);

@@ -85,13 +85,6 @@ static int node_of(const void *block)
     return nodes ? (int)floor_log2(nodes) : sim->node_at(block);
 }
 
-static int64_t described_node(pinpool_pool *pool)
-{
-    pinpool_description description;
-    OK(pinpool_describe(pool, &description, sizeof description));
-    return description.numa_node;
-}
-
 static const char *const sources[] = {"hostalloc", "register", "vmm"};
 static const char *allowed = "Mems_allowed_list:\t0-1\n";
 
@@ -108,7 +101,7 @@ static pinpool_pool *pool_on(const char *source, const char *gpu_node, const cha
 TEST_EACH_WITH(SIMULATOR | LIBNUMA, memory_is_on_the_gpus_node_and_reuse_keeps_to_it, sources)
 {
     pinpool_pool *pool = pool_on(sources[_i], "0,1", "device=1");
-    ck_assert_int_eq(described_node(pool), -1);
+    ck_assert_int_eq(description_of(pool).numa_node, -1);
     for (size_t size = 100; size < 20 * MIB; size *= 7) {
         for (int again = 0; again < 2; again++) {
             void *block = must_alloc(pool, size);
@@ -116,7 +109,7 @@ TEST_EACH_WITH(SIMULATOR | LIBNUMA, memory_is_on_the_gpus_node_and_reuse_keeps_t
             OK(pinpool_free(block));
         }
     }
-    ck_assert(described_node(pool) == 1 && thread_mode == DEFAULT_POLICY);
+    ck_assert(description_of(pool).numa_node == 1 && thread_mode == DEFAULT_POLICY);
 }
 
 static const char *const every_source[] = {"hostalloc", "register", "vmm", "pageable"};
@@ -124,7 +117,7 @@ static const char *const every_source[] = {"hostalloc", "register", "vmm", "page
 TEST_EACH_WITH(SIMULATOR | LIBNUMA, an_option_names_another_node, every_source)
 {
     pinpool_pool *pool = pool_on(every_source[_i], "0", "numa_node=1");
-    ck_assert(node_of(new_block(pool, MIB)) == 1 && described_node(pool) == 1);
+    ck_assert(node_of(new_block(pool, MIB)) == 1 && description_of(pool).numa_node == 1);
 }
 
 static void expect_left_to_the_kernel(pinpool_pool *pool)
@@ -132,7 +125,7 @@ static void expect_left_to_the_kernel(pinpool_pool *pool)
     void *block = memset(new_block(pool, 3 * MIB), 1, 3 * MIB);
     /* The driver must be told a node, and gets this thread's own. */
     ck_assert_int_eq(node_of(block) >= 0, source_is("vmm"));
-    ck_assert_int_eq(described_node(pool), -1);
+    ck_assert_int_eq(description_of(pool).numa_node, -1);
 }
 
 SIM_TEST_EACH(an_unknown_node_just_works, sources)
@@ -166,7 +159,7 @@ SIM_TEST_EACH(one_node_needs_no_binding, sources)
     tested_source = sources[_i];
     pinpool_pool *pool = new_pool_on_host(on_source(NULL), (const char *const[]){NULL});
     new_block(pool, MIB);
-    ck_assert(described_node(pool) == 0 && bindings == 0 && nodes_of_last_pin == 0);
+    ck_assert(description_of(pool).numa_node == 0 && bindings == 0 && nodes_of_last_pin == 0);
 }
 
 TEST_EACH_WITH(SIMULATOR | LIBNUMA, the_programs_own_policy_wins_over_the_default, sources)

@@ -58,19 +58,12 @@ TEST(registering_works_without_huge_pages_and_on_one_processor)
     ck_assert(device_bytes_are(device, 64 * MIB, 3));
 }
 
-static const char *source_of(pinpool_pool *pool)
-{
-    pinpool_description description;
-    OK(pinpool_describe(pool, &description, sizeof description));
-    return description.source;
-}
-
 TEST(the_default_source_is_hostalloc_and_auto_says_what_it_picked)
 {
     pinpool_pool *pool;
     OK(pinpool_default(NULL, &pool));
-    ck_assert_str_eq(source_of(pool), "hostalloc");
-    ck_assert_str_eq(source_of(new_pool("source=auto")), "vmm");
+    ck_assert_str_eq(description_of(pool).source, "hostalloc");
+    ck_assert_str_eq(description_of(new_pool("source=auto")).source, "vmm");
 }
 
 static const struct driver {
@@ -92,16 +85,16 @@ SIM_TEST_EACH(a_source_that_the_driver_lacks_is_refused_or_passed_over, drivers)
     EXPECT(PINPOOL_ERR_UNSUPPORTED, pinpool_create(drivers[_i].refused, &pool));
     EXPECT_MESSAGE(drivers[_i].reason);
     pool = new_pool("source=auto");
-    ck_assert_str_eq(source_of(pool), drivers[_i].best);
+    ck_assert_str_eq(description_of(pool).source, drivers[_i].best);
     ck_assert(!sim->has_context(0));
     memset(new_block(pool, MIB), 1, MIB);
 }
 
 TEST(without_a_gpu_auto_is_pageable)
 {
-    setenv(sim ? "PINPOOL_SIM_DEVICES" : "CUDA_VISIBLE_DEVICES", sim ? "0" : "", 1);
+    hide_gpus();
     pinpool_pool *pool = new_pool("source=auto");
-    ck_assert_str_eq(source_of(pool), "pageable");
+    ck_assert_str_eq(description_of(pool).source, "pageable");
     free_one_on(pool, MIB, NULL);
     EXPECT(PINPOOL_ERR_NO_DEVICE, pinpool_create("source=auto,device=0", &pool));
 }

@@ -58,6 +58,13 @@ pinpool_stats stats_of(pinpool_pool *pool)
     return stats;
 }
 
+pinpool_description description_of(pinpool_pool *pool)
+{
+    pinpool_description description;
+    OK(pinpool_describe(pool, &description, sizeof description));
+    return description;
+}
+
 void *must_alloc(pinpool_pool *pool, size_t size)
 {
     void *block;
@@ -83,6 +90,16 @@ void *free_one_on(pinpool_pool *pool, size_t size, cudaStream_t stream)
     void *block = must_alloc(pool, size);
     OK(pinpool_free_async(block, stream));
     return block;
+}
+
+void hide_gpus(void)
+{
+    setenv(sim ? "PINPOOL_SIM_DEVICES" : "CUDA_VISIBLE_DEVICES", sim ? "0" : "", 1);
+}
+
+uint64_t cuda_calls(void)
+{
+    return sim ? sim->calls_on_this_thread() : 0;
 }
 
 static void destroy_stream(void *stream)
@@ -237,4 +254,10 @@ pinpool_status finish_request(struct request *request)
 {
     join_thread(request->thread);
     return request->status;
+}
+
+void expect_served(struct request *request)
+{
+    OK(finish_request(request));
+    OK(pinpool_free(request->ptr));
 }

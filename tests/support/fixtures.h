@@ -15,11 +15,17 @@ const char *call_on_source(const char *call);
 
 pinpool_pool *new_pool(const char *options);
 pinpool_stats stats_of(pinpool_pool *pool);
+pinpool_description description_of(pinpool_pool *pool);
 void *must_alloc(pinpool_pool *pool, size_t size);
 /* A block that stays live until the test is over. */
 void *new_block(pinpool_pool *pool, size_t size);
 /* Allocates a block and frees it on stream. Gives its address. */
 void *free_one_on(pinpool_pool *pool, size_t size, cudaStream_t stream);
+
+/* Makes this a host with no GPU. Only before the test's first CUDA call. */
+void hide_gpus(void);
+/* How many this thread has made. Always 0 on a real GPU, which does not count them. */
+uint64_t cuda_calls(void);
 
 cudaStream_t new_stream(void);
 void *new_device_memory(size_t size);
@@ -57,5 +63,7 @@ void start_request(struct request *request);
 /* Returns once the request is waiting in line. */
 void start_waiting_request(struct request *request);
 pinpool_status finish_request(struct request *request);
+/* Finishes a request that must succeed, and frees its block. */
+void expect_served(struct request *request);
 
 #endif
