@@ -286,9 +286,10 @@ static void run(void *unused)
     (void)snprintf(options, sizeof options, "max_pinned=31M,reserve=2M,%s", sweep->options);
     CUDA(cudaSetDevice(0));
     MUST(pinpool_create(options, &pool));
-    (strstr(options, "stage_threads") ? use_the_layers_above : use_blocks)();
+    bool is_above = strstr(options, "stage_threads");
+    (is_above ? use_the_layers_above : use_blocks)();
+    size_t own_streams = is_above ? 1 : 2; /* from new_stream */
     pinpool_pool *last = pool;
-    size_t own_streams = pool->stager ? 1 : sim->streams();
     pool = NULL;
     ABSORB(pinpool_destroy(last));
     OK(pinpool_shutdown());

@@ -84,7 +84,9 @@ exits() {
 
 # Usage: lacks PATTERN FILE  ("! grep" would not stop a test.)
 lacks() {
-    if grep -E -e "$1" "$2"; then return 1; fi
+    local status=0
+    grep -E -e "$1" "$2" || status=$?
+    [ "$status" = 1 ] # 2 is a missing file or a bad pattern
 }
 
 # Usage: json_holds EXPRESSION  The expression is Python's, about the result r in the file out.
