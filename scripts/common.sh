@@ -141,6 +141,11 @@ configure_build() {
     fi
 }
 
+# Usage: configured VARIABLE  Prints its value in the build's Makefile.
+configured() {
+    sed -n "s/^$1 = //p" "$build_dir/Makefile"
+}
+
 # Usage: build TARGET...
 build() {
     quietly make -C "$build_dir" -j"$(nproc)" "$@"
