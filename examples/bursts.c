@@ -11,7 +11,8 @@ enum { MIB = 1 << 20, LARGEST = 48 * MIB, KEPT = 3, BATCHES = 24 };
 static void check(int failed)
 {
     if (failed) {
-        (void)fprintf(stderr, "bursts: %s\n", pinpool_last_error());
+        (void)fprintf(stderr, "bursts: %s; CUDA: %s\n", pinpool_last_error(),
+                      cudaGetErrorString(cudaGetLastError()));
         exit(1);
     }
 }
