@@ -27,8 +27,7 @@ typedef struct pinpool_token {
 
 /* The consumer's calls. They are thread-safe, except for the destroy. */
 
-/* Makes a channel of size bytes, rounded up to 2 MiB, under the budget of a pool that outlives it.
- */
+/* Makes a channel of size bytes, rounded up to 2 MiB, in the budget of a pool that outlives it. */
 PINPOOL_API pinpool_status pinpool_channel_create(pinpool_pool *pool, size_t size,
                                                   pinpool_channel **channel);
 

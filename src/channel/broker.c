@@ -7,8 +7,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { FIXED_WATCHES = 2 };
-
 struct connection {
     struct list link;
     struct own_socket socket;
@@ -220,6 +218,15 @@ static void sleep_until_needed(pinpool_channel *channel, struct backoff *backoff
     lock_acquire(&channel->lock);
 }
 
+/* On plain memory CUDA may begin only with the consumer's first record. */
+static bool enter_background(pinpool_channel *channel)
+{
+    if (channel->blocks->supply.source.kind == SOURCE_PAGEABLE &&
+        pp_tracker_usage(&channel->blocks->tracker).events > 0)
+        pp_background_prepare();
+    return pp_background_enter();
+}
+
 void *pp_broker_run(void *argument)
 {
     pinpool_channel *channel = argument;
@@ -236,7 +243,7 @@ void *pp_broker_run(void *argument)
                 hear(channel, connection, watch->revents);
         }
         listens = !channel->watched[1].revents || accept_one(channel);
-        if (!channel->stopping && pp_background_enter()) {
+        if (!channel->stopping && enter_background(channel)) {
             if (serve_line(channel))
                 backoff = (struct backoff){0};
             pp_background_leave();

@@ -16,6 +16,8 @@
 
 #include <poll.h>
 
+enum { FIXED_WATCHES = 2 }; /* the wakeup and the listener */
+
 struct pinpool_channel {
     pinpool_pool *parent; /* whose budget pays for it */
     pinpool_pool *blocks;
@@ -27,15 +29,14 @@ struct pinpool_channel {
     char address[ADDRESS_BYTES];
     pthread_t broker;
 
-    struct lock
-        lock; /* RANK_CHANNEL: guards the rest; the broker holds it except while it sleeps */
+    struct lock lock; /* RANK_CHANNEL: guards the rest; the broker drops it only to sleep */
     struct leases leases;
     struct list connections;
     size_t connection_count;
     struct list line; /* the connections that wait for room, in order of arrival */
     uint64_t total_waits;
     bool stopping;
-    struct pollfd *watched; /* the broker's own: two, and one for each connection */
+    struct pollfd *watched; /* the broker's own: the fixed ones, and one for each connection */
 };
 
 /* Runs until stopping is set, and then disconnects everyone. */

@@ -4,6 +4,7 @@
 #include "base/cancel.h"
 #include "base/clock.h"
 #include "base/thread.h"
+#include "channel/descriptor.h"
 #include "pool/background.h"
 
 #include <errno.h>
@@ -14,6 +15,7 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 static pinpool_status cannot(const char *what)
@@ -33,7 +35,14 @@ static uint64_t random_word(void)
 /* Sealed, so that no producer can shorten it under the consumer. */
 static pinpool_status open_memory(pinpool_channel *channel)
 {
-    channel->memory = memfd_create("pinpool-channel", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    struct rlimit allowed; /* growing beyond it raises a signal */
+    if (getrlimit(RLIMIT_FSIZE, &allowed) == 0 && channel->size > allowed.rlim_cur)
+        return FAIL(PINPOOL_ERR_IO,
+                    "pinpool_channel_create: a channel's %s count as a file, and ulimit -f allows "
+                    "only %s; raise that, or make the channel smaller",
+                    BYTES(channel->size), BYTES(allowed.rlim_cur));
+    channel->memory =
+        above_standard_files(memfd_create("pinpool-channel", MFD_CLOEXEC | MFD_ALLOW_SEALING));
     if (channel->memory < 0 || ftruncate(channel->memory, (off_t)channel->size) != 0 ||
         fcntl(channel->memory, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
         return cannot("make the shared memory");
@@ -68,9 +77,9 @@ static pinpool_status start_broker(pinpool_channel *channel)
     if (!pp_socket_open(&channel->listener, SOCK_NONBLOCK) ||
         bind(channel->listener.file, (const void *)&address, length) != 0 ||
         listen(channel->listener.file, SOMAXCONN) != 0 ||
-        (channel->wakeup = eventfd(0, EFD_CLOEXEC)) < 0)
+        (channel->wakeup = above_standard_files(eventfd(0, EFD_CLOEXEC))) < 0)
         return cannot("open a socket for the producers");
-    channel->watched = calloc(2, sizeof *channel->watched);
+    channel->watched = calloc(FIXED_WATCHES, sizeof *channel->watched);
     if (!channel->watched)
         return FAIL_NO_METADATA();
     if (channel->blocks->supply.source.kind != SOURCE_PAGEABLE) /* or CUDA may not have begun */

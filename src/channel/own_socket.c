@@ -1,5 +1,7 @@
 #include "channel/own_socket.h"
 
+#include "channel/descriptor.h"
+
 #include <pthread.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -36,11 +38,11 @@ __attribute__((constructor)) static void watch_for_forks(void)
 /* Needs the lock, and releases it. */
 static bool keep(struct own_socket *own, int file)
 {
-    own->file = file;
-    if (file >= 0)
+    own->file = above_standard_files(file);
+    if (own->file >= 0)
         list_push_back(&open_sockets, &own->link);
     unlock();
-    return file >= 0;
+    return own->file >= 0;
 }
 
 bool pp_socket_open(struct own_socket *own, int flags)

@@ -1,7 +1,10 @@
 /* A block's way through a channel. Where one process will do, it is its own producer. */
 #include "channel/support.h"
+#include "support/child.h"
 
 #include <dirent.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 static const size_t sizes[] = {1, 100, 4 * KIB, 300001, 4 * MIB};
 
@@ -14,8 +17,7 @@ static void make_every_size(pinpool_producer *producer)
 static const char *const pools[] = {"source=hostalloc", "source=vmm", "source=pageable",
                                     "debug=on"};
 
-/* The channel holds one large block, so the consumer waits for a token while its space must return.
- */
+/* One large block fills the channel, so space must return while the consumer awaits a token. */
 TEST_EACH(another_process_fills_blocks_that_reach_the_device, pools)
 {
     set_up(pools[_i], 4 * MIB);
@@ -212,6 +214,39 @@ TEST(bad_arguments_are_invalid)
     EXPECT(PINPOOL_ERR_BUDGET, pinpool_producer_alloc(producer, SIZE_MAX, 0, &block));
     OK(pinpool_channel_destroy(NULL));
     OK(pinpool_producer_close(NULL));
+}
+
+TEST(the_limit_on_file_sizes_gives_a_status_and_no_signal)
+{
+    struct rlimit before;
+    pool = new_pool("source=pageable");
+    REQUIRE(getrlimit(RLIMIT_FSIZE, &before) == 0);
+    REQUIRE(setrlimit(RLIMIT_FSIZE, &(struct rlimit){2 * MIB, before.rlim_max}) == 0);
+    EXPECT(PINPOOL_ERR_IO, pinpool_channel_create(pool, 2 * MIB + 1, &channel));
+    EXPECT_MESSAGE("ulimit -f");
+    OK(pinpool_channel_create(pool, 2 * MIB, &channel));
+    OK(pinpool_channel_destroy(channel));
+    REQUIRE(setrlimit(RLIMIT_FSIZE, &before) == 0);
+}
+
+static void print_with_the_standard_files_closed(void *unused)
+{
+    (void)unused;
+    pool = new_pool("source=pageable");
+    for (int file = 0; file <= STDERR_FILENO; file++)
+        close(file);
+    OK(pinpool_channel_create(pool, MIB, &channel));
+    pinpool_token token = make_token(new_producer(), 2 * MIB, 1);
+    int accepted = 0;
+    for (int file = 0; file <= STDERR_FILENO; file++)
+        accepted += write(file, "a log line\n", 11) >= 0;
+    claim(token, 2 * MIB, 1);
+    REQUIRE(accepted == 0);
+}
+
+TEST(what_a_daemon_prints_reaches_no_block_and_no_socket)
+{
+    run_in_child(print_with_the_standard_files_closed, NULL);
 }
 
 SIM_TEST(a_channel_that_the_driver_refuses_to_pin_whole_costs_nothing)

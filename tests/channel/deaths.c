@@ -188,6 +188,22 @@ TEST(an_exit_handler_can_wait_for_its_producers)
     run_in_child(exit_with_a_channel, NULL);
 }
 
+static void exit_after_a_record_on_plain_memory(void *unused)
+{
+    (void)unused;
+    REQUIRE(atexit(produce_during_the_exit) == 0);
+    set_up("source=pageable", 2 * MIB);
+    late_producer = new_producer();
+    OK(pinpool_free_async(claim(make_token(late_producer, 2 * MIB, 1), 2 * MIB, 1), new_stream()));
+    OK(pinpool_producer_free(late_producer, must_take(late_producer, 1)));
+    exit(0);
+}
+
+TEST(a_pageable_channel_that_has_used_cuda_leaves_it_at_the_exit)
+{
+    run_in_child(exit_after_a_record_on_plain_memory, NULL);
+}
+
 static void use_inherited_channel(void *unused)
 {
     void *block;
