@@ -4,8 +4,7 @@
 
 #include "stage/transfer.h"
 
-/* The program's descriptor is one of the two, and the other is the same file opened again, or -1.
- */
+/* One of direct and buffered is the program's descriptor. The other is opened, which may be -1. */
 struct reader {
     uint64_t offset;
     int direct;
@@ -16,8 +15,7 @@ struct reader {
 
 pinpool_status pp_reader_open(struct reader *reader, int file, uint64_t offset, bool wants_direct);
 void pp_reader_close(struct reader *reader);
-/* A part_filler, for a transfer whose source is a reader, and whose skew is the offset in a page.
- */
+/* A part_filler. The transfer's source is a reader, and its skew is the offset in a page. */
 pinpool_status pp_reader_fill(struct transfer *transfer, char *slice, struct part *part,
                               size_t *start);
 

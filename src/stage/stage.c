@@ -87,8 +87,7 @@ static pinpool_status copy_in_scope(const struct copy *copy, gpu_stream stream, 
     return status == PINPOOL_OK ? status : pp_gpu_await_stream(stream);
 }
 
-/* Staging reads an upload's source at once, and earlier work may yet write to a pinned part of it.
- */
+/* Staging reads an upload's source at once, and earlier work may yet write to a pinned part. */
 static pinpool_status prepare_staging(const struct copy *copy, gpu_stream stream,
                                       enum gpu_memory head)
 {

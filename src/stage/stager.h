@@ -25,8 +25,7 @@ struct lane {
     gpu_event copied[MAX_SLICES]; /* made on need */
 };
 
-/* Transfers take their slices in turn, so each knows whether another's are what fills the budget.
- */
+/* Transfers take their slices in turn, so each knows whether another's fill the budget. */
 struct slice_queue {
     struct lock lock; /* RANK_SLICES: guards taking slices, and so every rise of holders */
     _Atomic unsigned holders;

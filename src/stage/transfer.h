@@ -50,6 +50,12 @@ struct transfer {
     char message[400];
 };
 
+/* How many parts its first size bytes touch. size is above 0. */
+static inline size_t transfer_parts_in(const struct transfer *transfer, size_t size)
+{
+    return (size + transfer->skew - 1) / transfer->slice_size + 1;
+}
+
 /* The stream is not capturing, and the thread has a context if the stream needs one. */
 pinpool_status pp_transfer_run(struct transfer *transfer, gpu_stream stream);
 
