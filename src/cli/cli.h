@@ -1,4 +1,4 @@
-/* What the parts of the pinpool command share. Like any client, they see only <pinpool.h>. */
+/* What the parts of the pinpool command share. Like any client, they see only include/. */
 #ifndef PINPOOL_CLI_CLI_H
 #define PINPOOL_CLI_CLI_H
 

@@ -33,7 +33,9 @@ enum outcome input_set_capacity(struct input *input, size_t capacity)
 {
     input->memory_file = memfd_create("pinpool", MFD_CLOEXEC);
     if (input->memory_file < 0 || ftruncate(input->memory_file, (off_t)capacity) != 0)
-        return cannot("make a buffer for", input->name);
+        return errno == EFBIG ? complain(FAILED_IO, "cannot make a buffer for %s: raise ulimit -f",
+                                         input->name)
+                              : cannot("make a buffer for", input->name);
     void *window = mmap(NULL, capacity, PROT_READ | PROT_WRITE, MAP_SHARED, input->memory_file, 0);
     if (window == MAP_FAILED)
         return cannot("make a buffer for", input->name);

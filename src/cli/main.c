@@ -1,6 +1,7 @@
 /* The pinpool command. */
 #include "cli.h"
 
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -39,6 +40,7 @@ static enum outcome run(int argc, char **argv)
 
 int main(int argc, char **argv)
 {
+    (void)signal(SIGXFSZ, SIG_IGN); /* ulimit -f then fails a call, which can be reported */
     enum outcome outcome = run(argc, argv);
     if ((fflush(stdout) != 0 || ferror(stdout)) && outcome == SUCCEEDED)
         outcome = cannot("write", "standard output");

@@ -1,6 +1,5 @@
 #include "output.h"
 
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -66,7 +65,6 @@ enum outcome output_open(struct output *output, const char *path)
     *output = (struct output){.file = stdout, .name = "standard output"};
     if (is_standard(path))
         return SUCCEEDED;
-    (void)signal(SIGXFSZ, SIG_IGN); /* or a limit on file sizes would leave the draft behind */
     output->name = path;
     struct stat facts;
     if (lstat(path, &facts) != 0)
