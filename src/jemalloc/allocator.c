@@ -57,9 +57,13 @@ static void purge(pinpool_jemalloc *allocator)
     pthread_mutex_unlock(&allocator->purge_lock);
 }
 
+/* No call of pinpool's is a cancellation point. */
 static void pause_briefly(void)
 {
+    int state;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state);
     nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL);
+    pthread_setcancelstate(state, NULL);
 }
 
 static void unmake(pinpool_jemalloc *allocator)
@@ -148,8 +152,7 @@ pinpool_status pinpool_jemalloc_destroy(pinpool_jemalloc *allocator)
         return status;
     for (ppj_retire(allocator); allocator->uses > allocator->graph_uses; ppj_retire(allocator))
         pause_briefly();
-    /* jemalloc's background thread may hold some extents still, and CUDA a destroyed graph's uses.
-     */
+    /* jemalloc's background thread may still hold extents, and CUDA a destroyed graph's uses. */
     for (int tries = 0; tries < 500 && is_in_use(allocator); tries++) {
         if (tries > 0)
             pause_briefly();
@@ -192,7 +195,7 @@ static __attribute__((noinline)) pinpool_status retry(pinpool_jemalloc *allocato
     struct hook_call *call = &ppj_hook_call;
     (void)pinpool_jemalloc_trim(allocator);
     if (call->status == PINPOOL_ERR_TIMEOUT || call->status == PINPOOL_ERR_NO_MEMORY)
-        (void)pinpool_alloc_ex(allocator->pool, call->size, 0, 1, &call->offered);
+        (void)pinpool_alloc_ex(allocator->pool, call->size, call->alignment, 1, &call->offered);
     call->status = PINPOOL_OK;
     *object = mallocx(size, flags_of(allocator));
     (void)pinpool_free(call->offered);

@@ -17,11 +17,12 @@ static pinpool_status take_block(pinpool_jemalloc *allocator, unsigned arena, si
 {
     struct hook_call *call = &ppj_hook_call;
     pinpool_status status = PINPOOL_OK;
-    if (call->offered && call->size == size && alignment <= PAGE_BYTES) {
+    if (call->offered && call->size == size && call->alignment == alignment) {
         *base = call->offered;
         call->offered = NULL;
     } else {
         call->size = size;
+        call->alignment = alignment;
         /* Timeout 0: a hook must not wait for a free, which might need jemalloc to go on. */
         status = call->refuse ? PINPOOL_ERR_TIMEOUT
                               : pinpool_alloc_ex(allocator->pool, size, alignment, 0, base);
@@ -52,8 +53,7 @@ static void *allocate(extent_hooks_t *hooks, void *wanted_address, size_t size, 
         return NULL;
     pinpool_jemalloc *allocator = (pinpool_jemalloc *)hooks;
     void *base;
-    struct block *block =
-        alignment <= PAGE_BYTES ? ppj_pieces_take(allocator, arena, size, &base) : NULL;
+    struct block *block = ppj_pieces_take(allocator, arena, size, alignment, &base);
     if (block) {
         (void)ppj_map_add(block, base, size);
     } else {

@@ -125,9 +125,9 @@ use_word *ppj_map_make_word(const void *address);
 
 /* True if all of the block is back, and it is the caller's to free. */
 bool ppj_pieces_put(struct block *block, char *base, size_t size);
-/* The block that *base is in, or NULL if no piece is large enough. */
+/* The block that *base is in, or NULL if no piece is large enough and so aligned. */
 struct block *ppj_pieces_take(pinpool_jemalloc *allocator, unsigned arena, size_t size,
-                              void **base);
+                              size_t alignment, void **base);
 
 /* hooks.c */
 
@@ -137,7 +137,8 @@ extern const extent_hooks_t ppj_hooks;
 extern _Thread_local struct hook_call {
     bool refuse;           /* to take a block from the pool */
     size_t size;           /* that the hook last wanted */
-    void *offered;         /* a block of that size, which the hook may take */
+    size_t alignment;      /* at least jemalloc's page, which may be larger than ours */
+    void *offered;         /* such a block, which the hook may take */
     pinpool_status status; /* of its last attempt */
 } ppj_hook_call;
 

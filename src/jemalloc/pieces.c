@@ -55,13 +55,15 @@ bool ppj_pieces_put(struct block *block, char *base, size_t size)
     return whole;
 }
 
-struct block *ppj_pieces_take(pinpool_jemalloc *allocator, unsigned arena, size_t size, void **base)
+struct block *ppj_pieces_take(pinpool_jemalloc *allocator, unsigned arena, size_t size,
+                              size_t alignment, void **base)
 {
     struct block *block = NULL;
     struct piece *used_up = NULL;
     pthread_mutex_lock(&allocator->pieces_lock);
     struct piece **link = &allocator->pieces;
-    while (*link && ((*link)->size < size || (*link)->block->arena != arena))
+    while (*link && ((*link)->size < size || (*link)->block->arena != arena ||
+                     (uintptr_t)(*link)->base % alignment != 0))
         link = &(*link)->next;
     struct piece *piece = *link;
     if (piece) {

@@ -135,6 +135,24 @@ TEST(an_object_recorded_under_capture_is_held_while_its_graph_lives)
     CUDA(cudaGraphExecDestroy(executable));
 }
 
+static void *destroy_with_a_cancellation_pending(void *status)
+{
+    pthread_cancel(pthread_self());
+    *(pinpool_status *)status = pinpool_jemalloc_destroy(allocator);
+    return NULL;
+}
+
+/* With a live object, the destroy pauses before it gives up. */
+TEST(destroy_is_no_cancellation_point)
+{
+    set_up(NULL, 1);
+    void *object = must_get(100);
+    pinpool_status status = PINPOOL_OK;
+    join_thread(start_thread(destroy_with_a_cancellation_pending, &status));
+    ck_assert_int_eq(status, PINPOOL_ERR_BUSY);
+    OK(pinpool_jemalloc_free(object));
+}
+
 static void use_inherited_allocator(void *object)
 {
     void *other;

@@ -48,6 +48,31 @@ TEST(the_purged_rest_of_a_block_is_used_again)
     }
 }
 
+static void free_object(void *object)
+{
+    OK(pinpool_jemalloc_free(object));
+}
+
+/* A jemalloc that is built for pages of 64 KiB, as on Arm, asks so for every extent. */
+TEST(the_purged_rest_is_used_again_at_a_larger_alignment)
+{
+    set_up("source=vmm", 1);
+    int flags;
+    OK(pinpool_jemalloc_flags(allocator, &flags));
+    OK(pinpool_jemalloc_free(must_get(MIB)));
+    void *parts[] = {must_get(56 * KIB), must_get(64 * KIB)}; /* 128 KiB with their padding */
+    OK(pinpool_jemalloc_trim(allocator));
+    flags = (flags & ~MALLOCX_ALIGN(64)) | MALLOCX_ALIGN(64 * KIB);
+    for (size_t blocks = 1; blocks <= 2; blocks++) { /* the second finds the rest misaligned */
+        void *object = mallocx(256 * KIB, flags);
+        ck_assert(is_pinned(object) && padding_to(object, 64 * KIB) == 0);
+        ck_assert_uint_eq(stats_of(pool).total_blocks, blocks);
+        defer(free_object, object);
+    }
+    OK(pinpool_jemalloc_free(parts[0]));
+    OK(pinpool_jemalloc_free(parts[1]));
+}
+
 TEST(a_record_of_an_inner_address_harms_nothing_else)
 {
     set_up(NULL, 1);
