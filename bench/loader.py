@@ -18,10 +18,13 @@ import pinpool.torch
 BATCH, SHAPE, WORKERS = 256, (3, 224, 224), 8
 BATCH_BYTES = BATCH * torch.empty(SHAPE).nbytes
 STOCK = "stock, pin_memory=True"
+ON_DEVICE = "pinpool, device=cuda"
+PERSISTENT = "the same, persistent workers"
 LOADERS: dict[str, Callable[..., Any]] = {
     STOCK: partial(data.DataLoader, pin_memory=True),
     "pinpool, pin_memory=True": partial(pinpool.torch.DataLoader, pin_memory=True),
-    "pinpool, device=cuda": partial(pinpool.torch.DataLoader, device="cuda"),
+    ON_DEVICE: partial(pinpool.torch.DataLoader, device="cuda"),
+    PERSISTENT: partial(pinpool.torch.DataLoader, device="cuda", persistent_workers=True),
 }
 
 
@@ -74,7 +77,7 @@ def compare(
     results = medians({n: partial(time_epoch, loaders[n], skipped, step) for n in names})
     for name, (seconds, epoch) in results.items():
         print(
-            f"  {name:26} {seconds * 1e3:6.2f} ms a batch, {BATCH_BYTES / seconds / 1e9:5.1f} GB/s;"
+            f"  {name:28} {seconds * 1e3:6.2f} ms a batch, {BATCH_BYTES / seconds / 1e9:5.1f} GB/s;"
             f" {epoch:.2f} s for an epoch of {batches}"
         )
     return {name: figures[0] for name, figures in results.items()}
@@ -115,13 +118,14 @@ def bench_loader() -> None:
     print(f"  a worker stacks a batch in {stacking * 1e3:.1f} ms, which allows {limit:.1f} GB/s")
     stock = seconds.pop(STOCK)
     for name, ours in seconds.items():
-        judge(f"6 times the stock loader ({name})", stock / ours, stock / ours >= 6)
-        judge("0.8 of the pinned rate", pinned / ours, pinned / ours >= 0.8, is_goal=True)
+        if name != PERSISTENT:  # the stock loader's workers are not
+            judge(f"6 times the stock loader ({name})", stock / ours, stock / ours >= 6)
+        judge(f"0.8 of the pinned rate ({name})", pinned / ours, pinned / ours >= 0.8, is_goal=True)
 
 
 def bench_jpeg() -> None:
     print("loader-jpeg: decoding and cropping")
-    compare(Jpegs(), 32, 8, lambda *_: None, list(LOADERS)[::2])
+    compare(Jpegs(), 32, 8, lambda *_: None, [STOCK, ON_DEVICE])
 
 
 def training_step(name: str) -> Callable[..., None]:
@@ -141,7 +145,7 @@ def training_step(name: str) -> Callable[..., None]:
 def bench_training() -> None:
     for name, batches in (("resnet18", 56), ("resnet50", 40)):
         print(f"training: {name} in bfloat16, from the data set in memory")
-        compare(images(), batches, 24, training_step(name), list(LOADERS)[::2])
+        compare(images(), batches, 24, training_step(name), [STOCK, ON_DEVICE])
 
 
 if __name__ == "__main__":
