@@ -86,9 +86,9 @@ pid_t fork_producer(void (*body)(pinpool_producer *producer))
         return child;
     report_failure = NULL;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    uint64_t calls = sim ? sim->calls_on_this_thread() : 0;
+    uint64_t calls = cuda_calls();
     body(new_producer());
-    REQUIRE(!sim || sim->calls_on_this_thread() == calls);
+    REQUIRE(cuda_calls() == calls);
     _exit(0);
 }
 

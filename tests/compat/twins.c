@@ -215,7 +215,7 @@ SIM_TEST(a_failed_wait_holds_the_block_and_gives_cudas_error)
 SIM_TEST(without_a_gpu_only_the_pageable_source_works)
 {
     void *block;
-    setenv("PINPOOL_SIM_DEVICES", "0", 1);
+    hide_gpus();
     ck_assert_int_eq(pinpool_malloc_host(&block, 1), cudaErrorNoDevice);
     OK(pinpool_shutdown());
     setenv("PINPOOL_CONF", "source=auto", 1);

@@ -196,7 +196,7 @@ TEST(bad_arguments_change_nothing)
 
 SIM_TEST(with_no_gpu_nothing_falls_back_to_unpinned_memory)
 {
-    setenv("PINPOOL_SIM_DEVICES", "0", 1);
+    hide_gpus();
     set_up(NULL, 1);
     void *object;
     EXPECT(PINPOOL_ERR_NO_DEVICE, pinpool_jemalloc_alloc(allocator, 100, &object));
