@@ -201,8 +201,9 @@ PINPOOL_API pinpool_status pinpool_cancel_waits(pinpool_pool *pool);
 
 /*
  * Lets a language's runtime end this thread's waits. During one, check runs about every 20 ms, and
- * a result other than 0 makes the call return CANCELLED. NULL removes it. With a check set, a
- * staged copy first waits for its stream's earlier work.
+ * a result other than 0 makes the call return CANCELLED. NULL removes it. It applies to waits for
+ * room in a pool, to pinpool_wait, and to a staged copy, which then first waits for its stream's
+ * earlier work. It does not apply to a destroy, an unpin, or a producer's calls.
  */
 PINPOOL_API void pinpool_set_interrupt(int (*check)(void *argument), void *argument);
 

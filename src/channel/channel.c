@@ -3,8 +3,8 @@
 
 #include "base/cancel.h"
 #include "base/clock.h"
+#include "base/descriptor.h"
 #include "base/thread.h"
-#include "channel/descriptor.h"
 #include "pool/background.h"
 
 #include <errno.h>
@@ -32,7 +32,10 @@ static uint64_t random_word(void)
     return word;
 }
 
-/* Sealed, so that no producer can shorten it under the consumer. */
+/*
+ * Sealed, so that no producer can shorten it under the consumer. Its offset is left at the end,
+ * where a stray write fails: a producer receives the descriptor under any number, even 1.
+ */
 static pinpool_status open_memory(pinpool_channel *channel)
 {
     struct rlimit allowed; /* growing beyond it raises a signal */
@@ -44,6 +47,7 @@ static pinpool_status open_memory(pinpool_channel *channel)
     channel->memory =
         above_standard_files(memfd_create("pinpool-channel", MFD_CLOEXEC | MFD_ALLOW_SEALING));
     if (channel->memory < 0 || ftruncate(channel->memory, (off_t)channel->size) != 0 ||
+        lseek(channel->memory, 0, SEEK_END) < 0 ||
         fcntl(channel->memory, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
         return cannot("make the shared memory");
     return PINPOOL_OK;

@@ -1,6 +1,6 @@
 #include "channel/own_socket.h"
 
-#include "channel/descriptor.h"
+#include "base/descriptor.h"
 
 #include <pthread.h>
 #include <sys/socket.h>

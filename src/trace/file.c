@@ -1,5 +1,6 @@
 #include "trace/file.h"
 
+#include "base/descriptor.h"
 #include "base/error.h"
 
 #include <errno.h>
@@ -56,7 +57,8 @@ static pinpool_status take_over(int descriptor, const char *name)
 static pinpool_status open_named(const char *name, int *descriptor)
 {
     /* Without O_NONBLOCK, a pipe would hold this call until it had a reader. */
-    *descriptor = open(name, O_WRONLY | O_CREAT | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
+    *descriptor = above_standard_files(
+        open(name, O_WRONLY | O_CREAT | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666));
     if (*descriptor < 0)
         return refuse(name, ERROR_TEXT(errno));
     pinpool_status status = take_over(*descriptor, name);

@@ -1,4 +1,5 @@
 /* A block's way through a channel. Where one process will do, it is its own producer. */
+#include "channel/broker.h"
 #include "channel/support.h"
 #include "support/child.h"
 
@@ -60,18 +61,11 @@ TEST(the_channel_is_pinned_once_under_its_pools_budget)
     ck_assert_uint_eq(stats_of(pool).peak_pinned_bytes, 10 * MIB);
 }
 
-static void *resume_later(void *unused)
-{
-    sleep_ms(50);
-    resume_stream();
-    return unused;
-}
-
 TEST(a_new_channel_waits_for_pending_blocks)
 {
     pool = new_pool("max_pinned=8M");
     free_one_on(pool, 8 * MIB, new_stopped_stream());
-    pthread_t resumer = start_thread(resume_later, NULL);
+    pthread_t resumer = resume_later();
     OK(pinpool_channel_create(pool, 8 * MIB, &channel));
     join_thread(resumer);
     OK(pinpool_channel_destroy(channel));
@@ -247,6 +241,14 @@ static void print_with_the_standard_files_closed(void *unused)
 TEST(what_a_daemon_prints_reaches_no_block_and_no_socket)
 {
     run_in_child(print_with_the_standard_files_closed, NULL);
+}
+
+TEST(a_stray_write_to_the_memorys_descriptor_reaches_no_block)
+{
+    set_up("source=pageable", 2 * MIB);
+    pinpool_token token = make_token(new_producer(), 2 * MIB, 1);
+    ck_assert_int_eq(write(channel->memory, "a log line\n", 11), -1);
+    OK(pinpool_free(claim(token, 2 * MIB, 1)));
 }
 
 SIM_TEST(a_channel_that_the_driver_refuses_to_pin_whole_costs_nothing)

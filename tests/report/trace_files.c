@@ -1,5 +1,6 @@
 /* The trace's file: its name, its one writer, and a disk that is full or hangs. */
 #include "report/events.h"
+#include "support/child.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -40,6 +41,20 @@ TEST(the_path_keeps_its_spelling_and_names_the_process_and_the_host)
     struct events header = events_in(path, "pinpool");
     ck_assert_uint_eq(number_after(header.last_line, "max_pinned_bytes"), 6 * MIB);
     ck_assert_uint_eq(number_after(header.last_line, "pid"), (uint64_t)getpid());
+}
+
+static void print_with_the_standard_output_closed(void *unused)
+{
+    (void)unused;
+    close(STDOUT_FILENO);
+    new_pool("trace=daemon.json");
+    REQUIRE(write(STDOUT_FILENO, "a log line\n", 11) == -1);
+}
+
+TEST(what_a_daemon_prints_does_not_reach_its_trace)
+{
+    enter_scratch();
+    run_in_child(print_with_the_standard_output_closed, NULL);
 }
 
 TEST(a_file_that_cannot_be_written_is_named_with_the_reason)

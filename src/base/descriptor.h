@@ -1,6 +1,6 @@
 /* A process that has closed its standard files would print into whatever takes their numbers. */
-#ifndef PINPOOL_CHANNEL_DESCRIPTOR_H
-#define PINPOOL_CHANNEL_DESCRIPTOR_H
+#ifndef PINPOOL_BASE_DESCRIPTOR_H
+#define PINPOOL_BASE_DESCRIPTOR_H
 
 #include <fcntl.h>
 #include <unistd.h>
