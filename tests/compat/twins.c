@@ -20,13 +20,6 @@ static void *filled_block(size_t size, int value)
     return block;
 }
 
-static void *resume_later(void *unused)
-{
-    sleep_ms(200);
-    resume_stream();
-    return unused;
-}
-
 static void *free_host(void *block)
 {
     CUDA(pinpool_free_host(block));
@@ -42,7 +35,7 @@ static void expect_an_intact_copy(cudaStream_t stream, size_t size, int freeing_
     void *block = filled_block(size, 1);
     stop_stream(stream);
     CUDA(cudaMemcpyAsync(device, block, size, cudaMemcpyHostToDevice, stream));
-    pthread_t resumer = start_thread(resume_later, NULL);
+    pthread_t resumer = resume_later();
     CUDA(cudaSetDevice(freeing_device));
     CUDA(pinpool_free_host(block));
     void *next = filled_block(size, 2);
@@ -99,7 +92,7 @@ TEST(after_the_free_other_buffers_have_their_results)
     CUDA(cudaDeviceSynchronize());
     cudaStream_t stream = new_stopped_stream();
     CUDA(cudaMemcpyAsync(result, device, MIB, cudaMemcpyDeviceToHost, stream));
-    pthread_t resumer = start_thread(resume_later, NULL);
+    pthread_t resumer = resume_later();
     join_thread(start_thread(free_host, unrelated));
     ck_assert(all_bytes_are(result, MIB, 7));
     join_thread(resumer);

@@ -83,13 +83,6 @@ SIM_TEST(a_waiter_gives_up_when_its_block_becomes_held)
     EXPECT(PINPOOL_ERR_BUDGET, finish_request(&request));
 }
 
-static void *resume_later(void *unused)
-{
-    sleep_ms(100);
-    resume_stream();
-    return unused;
-}
-
 /* The copy runs on a device that the pool did not pin under, so its unpin would not wait for it. */
 SIM_TEST(destroy_waits_for_the_device_of_a_held_block)
 {
@@ -102,7 +95,7 @@ SIM_TEST(destroy_waits_for_the_device_of_a_held_block)
     CUDA(cudaMemcpyAsync(device, block, MIB, cudaMemcpyHostToDevice, stream));
     sim->fail_call("cuEventRecord", 1, cudaErrorUnknown);
     EXPECT(PINPOOL_ERR_CUDA, pinpool_free_async(block, stream));
-    pthread_t resumer = start_thread(resume_later, NULL);
+    pthread_t resumer = resume_later();
     OK(pinpool_destroy(pool));
     CUDA(cudaStreamQuery(stream));
     join_thread(resumer);

@@ -66,13 +66,6 @@ TEST(a_full_pool_gives_its_own_status)
     EXPECT_MESSAGE("max_pinned");
 }
 
-static void *resume_later(void *unused)
-{
-    sleep_ms(100);
-    resume_stream();
-    return unused;
-}
-
 static const struct {
     size_t size;
     bool pinned;
@@ -87,7 +80,7 @@ TEST_EACH(an_upload_follows_earlier_work_and_frees_its_source, sources)
     void *source = sources[_i].pinned ? new_block(new_pool(NULL), size) : new_bytes(size, 1);
     cudaStream_t stream = new_stopped_stream();
     CUDA(cudaMemsetAsync(device, 1, size, stream));
-    pthread_t resumer = start_thread(resume_later, NULL);
+    pthread_t resumer = resume_later();
     OK(pinpool_upload(pool, device, memset(source, 2, size), size, stream));
     memset(source, 3, size);
     ck_assert(device_has(device, memset(new_bytes(size, 1), 2, size), size, stream));
@@ -103,7 +96,7 @@ TEST_EACH(a_download_follows_earlier_work_and_is_complete, sources)
     pinpool_pool *pool = new_staging_pool("stage_threads=4");
     cudaStream_t stream = new_stopped_stream();
     CUDA(cudaMemsetAsync(device, 5, size, stream));
-    pthread_t resumer = start_thread(resume_later, NULL);
+    pthread_t resumer = resume_later();
     OK(pinpool_download(pool, target, device, size, stream));
     ck_assert(all_bytes_are(target, size, 5));
     join_thread(resumer);
@@ -131,7 +124,7 @@ TEST(uploads_on_a_stream_that_is_behind_keep_a_fixed_footprint)
     void *device = new_device_memory(8 * MIB);
     char *source = new_bytes(8 * MIB, 1);
     cudaStream_t stream = new_stopped_stream();
-    pthread_t resumer = start_thread(resume_later, NULL);
+    pthread_t resumer = resume_later();
     for (int i = 0; i < 20; i++)
         OK(pinpool_upload(pool, device, source, 8 * MIB, stream));
     join_thread(resumer);
@@ -148,7 +141,7 @@ TEST(memory_that_is_only_partly_pinned_is_staged_after_earlier_work)
     cudaStream_t stream = new_stopped_stream();
     CUDA(cudaMemsetAsync(device + 2 * MIB, 7, MIB, stream));
     CUDA(cudaMemcpyAsync(source, device + 2 * MIB, MIB, cudaMemcpyDeviceToHost, stream));
-    pthread_t resumer = start_thread(resume_later, NULL);
+    pthread_t resumer = resume_later();
     OK(pinpool_upload(pool, device, source, 2 * MIB, stream));
     join_thread(resumer);
     CUDA(cudaStreamSynchronize(stream));

@@ -171,6 +171,18 @@ void resume_stream(void)
     sem_post(&resumed);
 }
 
+static void *sleep_and_resume(void *unused)
+{
+    sleep_ms(200);
+    resume_stream();
+    return unused;
+}
+
+pthread_t resume_later(void)
+{
+    return start_thread(sleep_and_resume, NULL);
+}
+
 cudaStream_t new_stopped_stream(void)
 {
     cudaStream_t stream = new_stream();

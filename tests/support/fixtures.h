@@ -35,6 +35,8 @@ bool device_bytes_are(const void *device_memory, size_t size, int value);
 /* Holds a stream with a host function, until resume_stream. One stream at a time. */
 void stop_stream(cudaStream_t stream);
 void resume_stream(void);
+/* Does that on a new thread, once this one has had time to block. Join it. */
+pthread_t resume_later(void);
 cudaStream_t new_stopped_stream(void);
 void resume_and_finish(cudaStream_t stream);
 
