@@ -1,5 +1,4 @@
-/* The calls on a channel. A producer's never wait, and keep the GIL, which makes them take turns.
- */
+/* The calls on a channel. A producer's never wait, and take turns by keeping the GIL. */
 #include "native.h"
 
 #include <pinpool/channel.h>

@@ -7,10 +7,11 @@ import operator
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
+from functools import cache
 from typing import IO, TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
 from pinpool import _interop, _native
-from pinpool._errors import InvalidError
+from pinpool._errors import ForkedError, InvalidError
 from pinpool._lifetime import Resource, await_pending, close_lingering
 from pinpool._stats import Stats, unpack_stats
 
@@ -201,8 +202,12 @@ def _common_size(host: _interop.Span, device: _interop.Span) -> int:
 
 
 class _DefaultPool(Pool):
+    _options = ""  # the program's, for a forked child
+
     def __init__(self, options: str | None) -> None:
         _native.open_pool(self, options, True)
+        if options:
+            _DefaultPool._options = options
 
     def _close(self, patience: float) -> None:
         raise InvalidError("the default pool is the whole process's; trim it instead")
@@ -214,3 +219,19 @@ def default_pool(options: str | None = None, /, **more: Option) -> Pool:
     Once it exists, options that differ from its own raise BusyError.
     """
     return _DefaultPool(option_text(options, more))
+
+
+@cache
+def _pool_of_process(pid: int, options: str) -> Pool:
+    return Pool(options)
+
+
+def pool_for(*, pinned: bool) -> Pool:
+    """The package's own memory. A child that was forked before CUDA began may pin too."""
+    if not pinned:
+        return _pool_of_process(os.getpid(), "source=pageable")
+    try:
+        return default_pool()
+    except ForkedError:
+        options = f"{_DefaultPool._options},{os.environ.get('PINPOOL_CONF', '')}"
+        return _pool_of_process(os.getpid(), options)

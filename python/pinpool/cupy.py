@@ -5,7 +5,7 @@ from typing import Any
 import cupy
 
 from pinpool._errors import BudgetError, NoMemoryError
-from pinpool._pool import Buffer, Option, default_pool, option_text
+from pinpool._pool import Buffer, Option, default_pool, option_text, pool_for
 
 __all__ = ["install"]
 
@@ -26,7 +26,7 @@ class _Memory(cupy.cuda.PinnedMemory):  # type: ignore[misc]
 
 def _allocate(size: int) -> Any:
     try:
-        buffer = default_pool().alloc(size)
+        buffer = pool_for(pinned=True).alloc(size)
     except (BudgetError, NoMemoryError) as error:
         # This is the error on which CuPy falls back to a synchronous copy.
         refusal = cupy.cuda.runtime.CUDARuntimeError(_CUDA_ERROR_MEMORY_ALLOCATION)

@@ -41,6 +41,20 @@ def test_the_budget_is_cupys_own_error():
     run_python(program)
 
 
+def test_a_child_forked_before_cuda_began_can_pin_within_the_same_budget():
+    program = """
+        import cupy, os, pinpool, pytest
+        pinpool.cupy.install(max_pinned="2M")
+        if os.fork() == 0:
+            cupy.cuda.alloc_pinned_memory(100)
+            with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="max_pinned"):
+                cupy.cuda.alloc_pinned_memory(3 << 20)
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    run_python(program)
+
+
 @pytest.mark.gpu
 def test_transfers_behind_a_busy_stream_keep_their_bytes():
     import torch

@@ -1,10 +1,12 @@
 """The loader beside the stock one."""
 
 import copy
+import gc
 import random
 import threading
 import time
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import pytest
@@ -72,6 +74,53 @@ def test_an_expanded_tensor_is_the_stock_loaders(mode):
     if "pin_memory" in mode:
         pytest.skip("PyTorch cannot pin one")
     assert_as_stock(mode, Made(expanded), batch_size=None, num_workers=1)
+
+
+def parse_records(records):
+    batch = data.default_collate(records).detach_()
+    return torch.frombuffer(batch.numpy(), dtype=torch.int16, offset=1, count=20000)
+
+
+def test_a_tensor_at_an_odd_address_of_a_batch_is_the_stock_loaders(mode):
+    dataset = Made(lambda index: torch.arange(index, index + 50000).byte(), 3)
+    assert_as_stock(mode, dataset, num_workers=1, collate_fn=parse_records)
+
+
+@pytest.mark.parametrize("length", [100, 1 << 16])
+def test_an_array_keeps_its_values_when_its_batch_moves_to_shared_memory(length):
+    batches = iter(DataLoader(Made(lambda index: torch.full((length,), index)), num_workers=1))
+    first = next(batches)
+    array = first.numpy()
+    gc.collect()
+    first.share_memory_()
+    assert not any(array.any() for _ in batches)
+
+
+def tagged_and_array(tensors):
+    batch = data.default_collate(tensors)
+    return batch.as_subclass(samples.Tagged), batch.numpy()
+
+
+def test_an_array_keeps_its_values_when_pickling_moves_its_batch():
+    dataset = Made(lambda index: torch.full((100,), index))
+    loader = DataLoader(dataset, num_workers=1, collate_fn=tagged_and_array)
+    assert all((array == index).all() for index, (_, array) in enumerate(loader))
+
+
+class Unkept(Sequence):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return torch.full((2000,), range(6)[index])
+
+
+@pytest.mark.parametrize("kind", [data.DataLoader, DataLoader])
+def test_samples_that_nothing_keeps_alive_are_refused(kind):
+    batches = iter(kind([Unkept()], None, num_workers=1, collate_fn=data.default_collate))
+    with pytest.raises(TypeError, match="tuple of Tensors"):
+        next(batches)
+    assert not list(batches)
 
 
 def test_spawned_workers_give_the_same(mode):

@@ -72,6 +72,34 @@ def test_an_early_end_leaves_nothing_behind(mode, make, end, persistent):
     assert footprint() == before
 
 
+def test_a_sampler_that_fails_at_the_start_leaves_the_channel_empty(mode):
+    def indices():
+        yield from (0, 1)
+        eventually(lambda: channel_of(loader).stats().total_blocks == 2)
+        raise KeyError("no third")
+
+    loader = DataLoader(Made(samples.numbered), sampler=indices(), num_workers=2, **mode)
+    with pytest.raises(KeyError, match="no third"):
+        iter(loader)
+    gc.collect()
+    assert_empties(channel_of(loader))
+
+
+def test_an_error_during_the_shutdown_leaves_the_channel_empty(mode):
+    def fail(timeout):
+        del worker.join
+        raise RuntimeError("a worker is killed")
+
+    loader = DataLoader(Made(samples.numbered), num_workers=1, **mode)
+    batches = iter(loader)
+    eventually(lambda: channel_of(loader).stats().total_blocks == 2)
+    [worker] = batches._workers
+    worker.join = fail
+    with pytest.raises(RuntimeError, match="killed"):
+        batches._shutdown_workers()
+    assert_empties(channel_of(loader))
+
+
 def test_persistent_workers_do_not_fill_the_channel_over_many_breaks(mode):
     arguments = {"num_workers": 2, "persistent_workers": True, "channel_size": 4 * MIB}
     loader = DataLoader(Made(samples.numbered), **arguments, **mode)

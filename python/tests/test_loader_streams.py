@@ -4,12 +4,14 @@ import itertools
 import struct
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 import samples
-from pinpool.torch import DataLoader, _streams
+from pinpool.torch import DataLoader, _iterators, _streams
 from pinpool.torch._channel import Channel, Producer
 from runtime import MIB, DeviceArray, stopped
 from samples import Made
@@ -50,6 +52,18 @@ def test_a_stream_that_another_thread_draws_meanwhile_is_still_found(monkeypatch
     )
     found = struct.iter_unpack("Pq", _streams._pytorchs_streams.__wrapped__(0))
     assert sorted(handle for handle, _ in found) == list(range(33))
+
+
+@pytest.mark.parametrize("registered", [None, torch.Tensor, samples.Record])
+def test_what_a_registered_collate_function_gives_may_be_refilled(monkeypatch, registered):
+    upload = Mock()
+    monkeypatch.setattr(_iterators, "Upload", upload)
+    monkeypatch.setattr(_streams, "Pacer", Mock())
+    monkeypatch.setattr(DataLoader, "_gpu", lambda self: torch.device("cuda", 0))
+    if registered:
+        monkeypatch.setitem(default_collate_fn_map, registered, lambda items, **_: items)
+    next(iter(DataLoader([1], device="cuda")))
+    assert upload.call_args.kwargs == {"is_ours": not registered}
 
 
 def numbered_loader(num_workers=2, **arguments):

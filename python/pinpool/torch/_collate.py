@@ -24,8 +24,9 @@ def is_plain(thing: object) -> bool:
 
 
 def _are_alike(samples: Sequence[torch.Tensor]) -> bool:
+    """Another sequence may make each sample anew and drop it, and PyTorch refuses those."""
     first = samples[0]
-    return all(
+    return isinstance(samples, list | tuple) and all(
         is_plain(sample) and sample.dtype == first.dtype and sample.shape == first.shape
         for sample in samples
     )
@@ -33,6 +34,14 @@ def _are_alike(samples: Sequence[torch.Tensor]) -> bool:
 
 def has_stock_stacking() -> bool:
     return stock.default_collate_fn_map.get(torch.Tensor) is stock.collate_tensor_fn
+
+
+def makes_new_tensors(collate: object) -> bool:
+    """A function of the user's, even one that default_collate calls, may refill its result."""
+    functions = stock.default_collate_fn_map.values()
+    return collate is stock.default_collate and all(
+        getattr(function, "__module__", None) == stock.__name__ for function in functions
+    )
 
 
 def redirect_stacking(allocate: Allocate) -> None:

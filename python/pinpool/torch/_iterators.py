@@ -12,10 +12,10 @@ from torch.utils import data
 from torch.utils.data import _utils, dataloader
 
 from pinpool._errors import Error
+from pinpool._pool import pool_for
 from pinpool.torch import _channel, _collate, _streams
 from pinpool.torch._leaves import pin
 from pinpool.torch._parcel import Delivery
-from pinpool.torch._supply import pool_for
 from pinpool.torch._upload import Upload, side_stream
 from pinpool.torch._worker import Packer
 
@@ -55,8 +55,8 @@ class SingleProcessIterator(dataloader._SingleProcessDataLoaderIter):
     def __init__(self, loader: "DataLoader[Any]") -> None:
         self._device = loader._gpu()
         self._pacer = _streams.Pacer(pool_for(pinned=True)) if self._device else None
-        self._is_ours = loader.collate_fn is dataloader.default_collate
-        direct = self._is_ours and _collate.has_stock_stacking()
+        self._is_ours = _collate.makes_new_tensors(loader.collate_fn)
+        direct = loader.collate_fn is dataloader.default_collate and _collate.has_stock_stacking()
         collate = _collate.collate_pinned if direct else loader.collate_fn
         super().__init__(cast(Any, _StandIn(loader, collate)))
 
@@ -106,11 +106,10 @@ class MultiProcessIterator(dataloader._MultiProcessingDataLoaderIter):
         self._outgrown: list[tuple[_channel.Channel, int]] = []
         self._largest_batch = 0
         self._send_idx = 0
+        self._task_info = {}
         self._prepare(loader)
         packer = Packer(loader.collate_fn, self._notice, shares_memory=not loader._pins())
         super().__init__(cast(Any, _StandIn(loader, packer)))
-        self._peekable = _PeekableQueue(self._data_queue)
-        self._data_queue = self._peekable  # type: ignore[assignment]
 
     def _prepare(self, loader: "DataLoader[Any]") -> None:
         self._device = loader._gpu()
@@ -128,7 +127,10 @@ class MultiProcessIterator(dataloader._MultiProcessingDataLoaderIter):
         self._notice.value = self._channel.address if self._channel else b""
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        if not first_iter:
+        if first_iter:  # before the first task, since the sampler may fail at a later one
+            self._peekable = _PeekableQueue(self._data_queue)
+            self._data_queue = self._peekable  # type: ignore[assignment]
+        else:
             self._prepare(loader)
         super()._reset(loader, first_iter)
         self._outgrown.clear()  # a reset takes in all that was under way
@@ -191,9 +193,13 @@ class MultiProcessIterator(dataloader._MultiProcessingDataLoaderIter):
 
     def _shutdown_workers(self) -> None:
         was_running = not self._shutdown
-        super()._shutdown_workers()
-        if not (was_running and self._shutdown and hasattr(self, "_peekable")):
-            return
+        try:
+            super()._shutdown_workers()
+        finally:  # a worker's death raises at any line
+            if was_running and self._shutdown and hasattr(self, "_peekable"):
+                self._free_undelivered()
+
+    def _free_undelivered(self) -> None:
         self._task_info.clear()
         self._peekable.arrived.clear()
         for worker in self._workers:

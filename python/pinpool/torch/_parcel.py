@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pinpool import _native
-from pinpool.torch import _channel
+from pinpool.torch import _channel, _storage
 
 
 class Place(NamedTuple):
@@ -56,12 +56,12 @@ def _storage_of(piece: Piece, delivery: Delivery) -> torch.UntypedStorage:
     if isinstance(piece, torch.Tensor):
         return piece.untyped_storage()
     if isinstance(piece, bytes):
-        storage = torch.UntypedStorage(len(piece), device="cpu")
+        storage = _storage.ordinary(len(piece))
         _native.gather(storage.data_ptr(), [_native.address_of(piece)], len(piece))
         return storage
     block = _channel.by_address[delivery.address].claim(piece)
     delivery.blocks.append(block.address)
-    return torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
+    return _storage.in_block(block)
 
 
 def tensor_at(
@@ -73,7 +73,7 @@ def tensor_at(
     strides: tuple[int, ...],
 ) -> torch.Tensor:
     """The structure calls this with a Place's fields, and the unpickler adds the storages."""
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storages[piece], offset, shape, strides)
+    return _storage.tensor_on(storages[piece], dtype, shape, strides, offset)
 
 
 class _Unpickler(pickle.Unpickler):

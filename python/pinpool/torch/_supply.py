@@ -3,13 +3,12 @@
 import os
 import warnings
 from contextlib import nullcontext
-from functools import cache
 from typing import Any
 
 import torch
 
-from pinpool._errors import Error, ForkedError
-from pinpool._pool import Pool, default_pool
+from pinpool._errors import Error
+from pinpool._pool import pool_for
 from pinpool.torch._channel import Channel
 
 _FIRST_SIZE = 32 << 20
@@ -18,20 +17,6 @@ _GRANULE = 2 << 20
 
 class FallbackWarning(UserWarning):
     """A batch found no room in the channel, and took the stock loader's slower way."""
-
-
-@cache
-def _own_pool(pid: int, options: str) -> Pool:
-    return Pool(options)
-
-
-def pool_for(*, pinned: bool) -> Pool:
-    if not pinned:
-        return _own_pool(os.getpid(), "source=pageable")
-    try:
-        return default_pool()
-    except ForkedError:  # a rank that was forked before CUDA began
-        return _own_pool(os.getpid(), os.environ.get("PINPOOL_CONF", ""))
 
 
 class Supply:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from pinpool._pool import pool_for
 from pinpool.torch._collate import is_plain
 from pinpool.torch._leaves import convert_leaves, pin
-from pinpool.torch._supply import pool_for
 
 # From here on staging is faster than pinning a copy, and pins far less.
 _MIN_STAGED_BYTES = 16 << 20

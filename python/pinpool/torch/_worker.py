@@ -12,6 +12,7 @@ import torch
 
 from pinpool import _native
 from pinpool._errors import Error
+from pinpool.torch import _storage
 from pinpool.torch._channel import Producer
 from pinpool.torch._collate import is_plain, redirect_stacking
 from pinpool.torch._parcel import Parcel, Piece, Place, tensor_at
@@ -48,11 +49,11 @@ class _Packing:
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:
         size = math.prod(shape) * dtype.itemsize
         if size < MIN_BLOCK_BYTES or threading.get_ident() != self._thread:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return _storage.tensor_on(_storage.ordinary(size), dtype, shape)
         if (block := self._take(size)) is None:
             return None
         self._slots.append(_Slot(block.address, size))
-        return torch.frombuffer(block, dtype=dtype).view(shape)
+        return _storage.tensor_on(_storage.in_block(block), dtype, shape)
 
     def _add(self, piece: _Slot | bytes) -> int:
         self._pieces.append(piece)
@@ -64,10 +65,11 @@ class _Packing:
         slot = next((s for s in self._slots if s.address <= address < s.address + s.size), None)
         if slot is None or tensor.nbytes < MIN_BLOCK_BYTES:
             return None
-        if slot in self._pieces and not self._shares_memory:
+        offset, misalignment = divmod(address - slot.address, tensor.itemsize)
+        if misalignment or (slot in self._pieces and not self._shares_memory):
             return None
         piece = self._pieces.index(slot) if slot in self._pieces else self._add(slot)
-        return _place_of(tensor, piece, (address - slot.address) // tensor.itemsize)
+        return _place_of(tensor, piece, offset)
 
     def _copy(self, address: int, size: int) -> _Slot | None:
         if (block := self._take(size)) is None:
