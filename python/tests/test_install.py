@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pwd
 import threading
 
 import pytest
@@ -30,6 +31,15 @@ def test_a_missing_or_failing_compiler_is_a_clear_error(monkeypatch, tmp_path, c
         pinpool.torch.install()
     assert _install._shim is None
     assert not list(tmp_path.rglob("*.so"))
+
+
+def test_a_user_with_no_home_gets_as_far_as_the_compiler(monkeypatch):
+    for name in ("XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.setenv("CXX", "false")
+    with pytest.raises(pinpool.UnsupportedError, match="could not compile"):
+        pinpool.torch.install()
 
 
 def test_the_shim_is_compiled_once_and_again_if_damaged(tmp_path):

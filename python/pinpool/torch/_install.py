@@ -43,7 +43,9 @@ def _check_pytorch() -> None:
 def _cached_path() -> Path:
     build = f"{_TORCH} {torch.version.git_version} {os.uname().machine}"
     key = hashlib.sha256(os.fsencode(build) + _SOURCE.read_bytes())
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if cache == "~/.cache":
+        raise FileNotFoundError("this user has no home")
     return Path(cache, "pinpool", f"torch-{torch.__version__}-{key.hexdigest()[:16]}.so")
 
 
@@ -91,12 +93,11 @@ def _load_or_build(path: Path) -> ctypes.CDLL:
 
 
 def _load_shim() -> ctypes.CDLL:
-    path = _cached_path()
     try:
-        return _load_or_build(path)
-    except OSError:  # the cache is read-only
+        return _load_or_build(_cached_path())
+    except OSError:  # the cache is read-only, or there is none
         with tempfile.TemporaryDirectory() as folder:
-            return _load_or_build(Path(folder, path.name))
+            return _load_or_build(Path(folder, "shim.so"))
 
 
 _shim: ctypes.CDLL | None = None
