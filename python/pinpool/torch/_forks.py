@@ -5,7 +5,7 @@ import select
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 
 class _Child:
@@ -32,7 +32,7 @@ class Loans:
     def __init__(self, returned: set[int]) -> None:
         self._returned = returned
         self._heirs: dict[int, list[_Child]] = {}
-        _all_loans.add(self)
+        _all_loans[id(self)] = self
 
     def begin(self, addresses: list[int]) -> None:
         self._heirs.update((address, []) for address in addresses)
@@ -47,13 +47,15 @@ class Loans:
         return [heirs for block, heirs in self._heirs.copy().items() if block not in self._returned]
 
 
-_all_loans: WeakSet[Loans] = WeakSet()
+_all_loans: WeakValueDictionary[int, Loans] = WeakValueDictionary()
 _fork = threading.local()
 
 
 def _before_fork() -> None:
     _fork.writing_end = None
-    lists = [heirs for loans in list(_all_loans) for heirs in loans.heirs_of_live_blocks()]
+    # Unlike iterating, valuerefs is safe while another thread opens a channel.
+    everyones = filter(None, (reference() for reference in _all_loans.valuerefs()))
+    lists = [heirs for loans in everyones for heirs in loans.heirs_of_live_blocks()]
     if not lists:
         return
     try:

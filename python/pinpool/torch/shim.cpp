@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
+#include <new>
 #include <pthread.h>
 #include <string>
 #include <thread>
@@ -36,6 +37,8 @@ class Active
     std::atomic<bool> locked{false};
     at::Stat requests, bytes;
 } active;
+
+std::mutex stats_mutex; // guards the allocator's view of the pool's figures
 
 void add(at::Stat &sum, const at::Stat &part)
 {
@@ -288,8 +291,7 @@ class Allocator final : public at::HostAllocator
     std::atomic<bool> used{false}; // until then, asking for figures must not make the pool
     std::atomic<int> captures{0};
     std::atomic<pinpool_pool *> own_pool{nullptr};
-    std::mutex stats_mutex; // guards the next three
-    at::Stat pins, pinned_bytes;
+    at::Stat pins, pinned_bytes; // these and last need stats_mutex
     pinpool_stats last{};
     static inline thread_local int private_pools_entered = 0;
 };
@@ -302,7 +304,10 @@ extern "C" int pinpool_torch_install(const char *options)
     at::HostAllocator *previous = at::getHostAllocator(at::kCUDA);
     if (!previous)
         return 0;
-    (void)pthread_atfork(nullptr, nullptr, [] { active.enter_child(); });
+    (void)pthread_atfork(nullptr, nullptr, [] {
+        active.enter_child();
+        new (&stats_mutex) std::mutex;
+    });
     static Allocator *allocator;
     allocator = new Allocator(previous, options);
     at::setHostAllocator(at::kCUDA, allocator, 1);
