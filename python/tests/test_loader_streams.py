@@ -185,3 +185,18 @@ class OnlyPins:
 def test_a_batch_that_can_only_pin_itself_is_pinned(mode, workers):
     loader = DataLoader([torch.ones(3)], num_workers=workers, collate_fn=OnlyPins, **mode)
     assert next(iter(loader)).tensor.is_pinned()
+
+
+class MovesInPlace:
+    def __init__(self, samples):
+        self.values = torch.tensor(samples)
+
+    def to(self, device):
+        self.values = self.values.to(device)
+
+
+@pytest.mark.gpu
+def test_an_object_that_moves_in_place_stays_in_the_batch():
+    (batch,) = DataLoader([1, 2], 2, collate_fn=MovesInPlace, device="cuda")
+    assert batch.values.is_cuda
+    assert batch.values.tolist() == [1, 2]

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
+from types import MemberDescriptorType
 from typing import Any
 
 import torch
@@ -15,13 +16,18 @@ def _has(thing: Any, method: str) -> bool:
     return callable(getattr(type(thing), method, None))
 
 
-def convert_leaves(batch: Any, convert: Callable[[Any], Any]) -> Any:
+def convert_leaves(
+    batch: Any, convert: Callable[[Any], Any], within: frozenset[int] = frozenset()
+) -> Any:
     """A leaf is whatever has a method named to, or is no container and has pin_memory."""
     if _has(batch, "to"):
         return convert(batch)
-    if isinstance(batch, Mapping | Sequence) or dataclasses.is_dataclass(type(batch)):
-        return _convert_items(batch, lambda item: convert_leaves(item, convert))
-    return convert(batch) if _has(batch, "pin_memory") else batch
+    if not (isinstance(batch, Mapping | Sequence) or dataclasses.is_dataclass(type(batch))):
+        return convert(batch) if _has(batch, "pin_memory") else batch
+    if id(batch) in within:  # a reference back to an enclosing container
+        return batch
+    within |= {id(batch)}
+    return _convert_items(batch, lambda item: convert_leaves(item, convert, within))
 
 
 def _convert_items(container: Any, convert: Callable[[Any], Any]) -> Any:
@@ -52,11 +58,23 @@ def _attributes(thing: Any) -> dict[Any, Any]:
     return {name: getattr(thing, name) for name in names if hasattr(thing, name)}
 
 
+def _unshared(container: Any) -> Any:
+    """A copy to write to. A wrapper's shallow copy would write to the original's items."""
+    clone = copy.copy(container)
+    members = (member for kind in type(clone).__mro__ for member in vars(kind).values())
+    slots = [member.__name__ for member in members if isinstance(member, MemberDescriptorType)]
+    for name in [*getattr(clone, "__dict__", ()), *slots]:
+        inner = getattr(clone, name, None) if isinstance(name, str) else None
+        if isinstance(inner, MutableMapping | MutableSequence) and name != "__dict__":
+            object.__setattr__(clone, name, copy.copy(inner))
+    return clone
+
+
 def _refilled(container: Any, items: dict[Any, Any] | list[Any]) -> Any:
     try:
         if not isinstance(container, MutableMapping | MutableSequence):
             return getattr(container, "_make", type(container))(items)
-        converted: Any = copy.copy(container)
+        converted = _unshared(container)
         for key, value in items.items() if isinstance(items, dict) else enumerate(items):
             converted[key] = value
         return converted

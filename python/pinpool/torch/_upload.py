@@ -59,4 +59,5 @@ class Upload:
         return convert_leaves(self._batch, self._move_late)
 
     def _move_late(self, leaf: Any) -> Any:
-        return leaf.to(self.device) if hasattr(type(leaf), "to") else pin(leaf)
+        moved = leaf.to(self.device) if hasattr(type(leaf), "to") else pin(leaf)
+        return leaf if moved is None else moved  # it has moved in place
