@@ -81,8 +81,61 @@ def test_converting_a_wrapper_leaves_the_data_sets_own_sample_alone(members):
     assert (sample[0], converted[0]) == (1, 2)
 
 
-def test_a_record_may_refer_back_to_itself():
-    record = dataclasses.make_dataclass("Node", ["value", "family"])(torch.tensor(1), [])
-    record.family.append(record)
-    assert convert_leaves(record, lambda leaf: leaf + 1).value == 2
-    assert record.value == 1
+def test_converting_a_wrapper_of_a_wrapper_leaves_the_sample_alone():
+    kind = type("Sample", (Wrapper,), {})
+    sample = kind([])
+    sample.items = kind([torch.tensor(1)])
+    sample.items.owner = sample
+    converted = convert_leaves(sample, lambda leaf: leaf + 1)
+    assert (sample[0], converted[0]) == (1, 2)
+
+
+class FallsBackToItems(dict):
+    __dict__ = property(dict)
+
+    def __getattr__(self, name):
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __copy__(self):
+        return type(self)(self)
+
+
+class IsItsOwnNamespace(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+@pytest.mark.parametrize("kind", [FallsBackToItems, IsItsOwnNamespace])
+def test_items_that_are_read_as_attributes_are_converted(kind):
+    sample = kind(target=kind(boxes=torch.tensor(1)))
+    converted = convert_leaves(sample, lambda leaf: leaf + 1)
+    assert (sample.target.boxes, converted.target.boxes) == (1, 2)
+    assert converted.target is converted["target"]
+
+
+@pytest.mark.parametrize("count", [1, 30])
+def test_records_that_refer_to_each_other_are_converted_once(count):
+    node = dataclasses.make_dataclass("Node", ["value", "family"], eq=False, repr=False)
+    records = [node(torch.tensor(1), []) for _ in range(count)]
+    for record in records:
+        record.family.extend(records)
+    leaves = []
+
+    def convert(leaf):
+        leaves.append(leaf)
+        assert len(leaves) <= count
+        return leaf + 1
+
+    converted = convert_leaves(records, convert)
+    assert all(record.value == 2 and record.family == converted for record in converted)
+    assert all(record.value == 1 and record.family == records for record in records)
+
+
+def test_a_container_that_occurs_twice_gives_two_copies():
+    sample = {"value": torch.tensor(1)}
+    first, second = convert_leaves([sample, sample], torch.clone)
+    first["value"].zero_()
+    assert second["value"] == 1

@@ -16,39 +16,59 @@ def _has(thing: Any, method: str) -> bool:
     return callable(getattr(type(thing), method, None))
 
 
-def convert_leaves(
-    batch: Any, convert: Callable[[Any], Any], within: frozenset[int] = frozenset()
-) -> Any:
+def convert_leaves(batch: Any, convert: Callable[[Any], Any]) -> Any:
     """A leaf is whatever has a method named to, or is no container and has pin_memory."""
-    if _has(batch, "to"):
-        return convert(batch)
-    if not (isinstance(batch, Mapping | Sequence) or dataclasses.is_dataclass(type(batch))):
-        return convert(batch) if _has(batch, "pin_memory") else batch
-    if id(batch) in within:  # a reference back to an enclosing container
-        return batch
-    within |= {id(batch)}
-    return _convert_items(batch, lambda item: convert_leaves(item, convert, within))
+    return _convert(batch, convert, _Walk())
 
 
-def _convert_items(container: Any, convert: Callable[[Any], Any]) -> Any:
-    """Gives a container of the same type, or the same one if nothing in it has changed."""
+def _convert(thing: Any, convert: Callable[[Any], Any], walk: "_Walk") -> Any:
+    if _has(thing, "to"):
+        return convert(thing)
+    if isinstance(thing, Mapping | Sequence) or dataclasses.is_dataclass(type(thing)):
+        return walk.convert_items(thing, lambda item: _convert(item, convert, walk))
+    return convert(thing) if _has(thing, "pin_memory") else thing
+
+
+class _Walk:
+    """A container that occurs twice is converted twice, unless it leads to a cycle."""
+
+    def __init__(self) -> None:
+        self._open: set[int] = set()
+        self._cyclic: dict[int, tuple[Any, Any]] = {}  # the original stays, so its id is not reused
+        self._back_references = 0
+
+    def convert_items(self, container: Any, convert: Callable[[Any], Any]) -> Any:
+        """Gives a container of the same type, or the same one if nothing in it has changed."""
+        identity = id(container)
+        if identity in self._open and identity not in self._cyclic:
+            self._cyclic[identity] = container, _writable_copy(container)
+        if identity in self._cyclic:
+            self._back_references += 1
+            return self._cyclic[identity][1]
+
+        before, back_references = _items(container), self._back_references
+        self._open.add(identity)
+        after = {key: convert(item) for key, item in before.items()}
+        self._open.remove(identity)
+        if identity in self._cyclic:
+            converted = _filled(self._cyclic[identity][1], after)
+        elif any(after[key] is not item for key, item in before.items()):
+            converted = _filled(_writable_copy(container), after)
+        else:
+            converted = container
+        if self._back_references > back_references:
+            self._cyclic[identity] = container, converted
+        return converted
+
+
+def _items(container: Any) -> dict[Any, Any]:
     if isinstance(container, Mapping):
-        before = dict(container.items())
-    elif not isinstance(container, Sequence):
-        before = _attributes(container)
-    elif isinstance(container, str | bytes) or _ATOMS.issuperset(map(type, container)):
-        return container
-    else:
-        before = dict(enumerate(container))
-    after = {key: convert(item) for key, item in before.items()}
-    if all(after[key] is item for key, item in before.items()):
-        return container
-    if isinstance(container, Mapping | Sequence):
-        return _refilled(container, after if isinstance(container, Mapping) else [*after.values()])
-    record = copy.copy(container)
-    for name, item in after.items():
-        object.__setattr__(record, name, item)
-    return record
+        return dict(container.items())
+    if not isinstance(container, Sequence):
+        return _attributes(container)
+    if isinstance(container, str | bytes) or _ATOMS.issuperset(map(type, container)):
+        return {}
+    return dict(enumerate(container))
 
 
 def _attributes(thing: Any) -> dict[Any, Any]:
@@ -58,49 +78,65 @@ def _attributes(thing: Any) -> dict[Any, Any]:
     return {name: getattr(thing, name) for name in names if hasattr(thing, name)}
 
 
-def _unshared(container: Any) -> Any:
-    """A copy to write to. A wrapper's shallow copy would write to the original's items."""
+def _writable_copy(container: Any) -> Any:
+    """One that cannot be written to is given as it is."""
+    if not isinstance(container, Mapping | Sequence):
+        return copy.copy(container)
+    if not isinstance(container, MutableMapping | MutableSequence):
+        return container
+    try:
+        return _unshared(container, {})
+    except TypeError:
+        return dict(container) if isinstance(container, Mapping) else list(container)
+
+
+def _unshared(container: Any, copies: dict[int, Any]) -> Any:
+    """A wrapper's shallow copy would write to the original's items."""
+    if id(container) in copies:
+        return copies[id(container)][1]
     clone = copy.copy(container)
+    copies[id(container)] = container, clone
+    if getattr(container, "__dict__", None) is container:  # its items are its attributes
+        object.__setattr__(clone, "__dict__", clone)
+        return clone
     members = (member for kind in type(clone).__mro__ for member in vars(kind).values())
     slots = [member.__name__ for member in members if isinstance(member, MemberDescriptorType)]
     for name in [*getattr(clone, "__dict__", ()), *slots]:
-        inner = getattr(clone, name, None) if isinstance(name, str) else None
+        try:
+            inner = object.__getattribute__(clone, name)  # __getattr__ might give an item
+        except (AttributeError, TypeError):
+            continue
         if isinstance(inner, MutableMapping | MutableSequence) and name != "__dict__":
-            object.__setattr__(clone, name, copy.copy(inner))
+            object.__setattr__(clone, name, _unshared(inner, copies))
     return clone
 
 
-def _refilled(container: Any, items: dict[Any, Any] | list[Any]) -> Any:
+def _filled(target: Any, items: dict[Any, Any]) -> Any:
+    if not isinstance(target, Mapping | Sequence):
+        for name, item in items.items():
+            object.__setattr__(target, name, item)
+        return target
+    plain = items if isinstance(target, Mapping) else [*items.values()]
     try:
-        if not isinstance(container, MutableMapping | MutableSequence):
-            return getattr(container, "_make", type(container))(items)
-        converted = _unshared(container)
-        for key, value in items.items() if isinstance(items, dict) else enumerate(items):
-            converted[key] = value
-        return converted
+        if not isinstance(target, MutableMapping | MutableSequence):
+            return getattr(target, "_make", type(target))(plain)
+        for key, item in items.items():
+            target[key] = item
     except TypeError:
-        return items
+        return plain
+    return target
 
 
 def pin(batch: Any) -> Any:
     """As the stock loader's pinning, which also gives a tensor that occurs twice two copies."""
-    seen: dict[int, Any] = {}  # kept alive, so that no id is used twice
-    within: set[int] = set()
+    return pin_memory(_parted(batch, {}, _Walk()))
 
-    def part(thing: Any) -> Any:
-        if isinstance(thing, torch.Tensor):
-            is_repeat = id(thing) in seen
-            seen[id(thing)] = thing
-            return thing.clone() if is_repeat else thing
-        opens = isinstance(thing, Mapping | Sequence) or _has(thing, "pin_memory")
-        if not opens or id(thing) in within:
-            return thing
-        within.add(id(thing))
-        parted = _convert_items(thing, part)
-        within.remove(id(thing))
-        return parted
 
-    try:
-        return pin_memory(part(batch))
-    finally:
-        seen.clear()  # part refers to itself, and would keep the blocks until a collection
+def _parted(thing: Any, seen: dict[int, Any], walk: _Walk) -> Any:
+    if isinstance(thing, torch.Tensor):
+        is_repeat = id(thing) in seen
+        seen[id(thing)] = thing  # kept alive, so that no id is used twice
+        return thing.clone() if is_repeat else thing
+    if isinstance(thing, Mapping | Sequence) or _has(thing, "pin_memory"):
+        return walk.convert_items(thing, lambda item: _parted(item, seen, walk))
+    return thing
