@@ -232,6 +232,6 @@ def pool_for(*, pinned: bool) -> Pool:
         return _pool_of_process(os.getpid(), "source=pageable")
     try:
         return default_pool()
-    except ForkedError:
-        options = f"{_DefaultPool._options},{os.environ.get('PINPOOL_CONF', '')}"
+    except ForkedError:  # the trace's file is the parent's
+        options = f"{_DefaultPool._options},{os.environ.get('PINPOOL_CONF', '')},trace=off"
         return _pool_of_process(os.getpid(), options)

@@ -41,10 +41,10 @@ def test_the_budget_is_cupys_own_error():
     run_python(program)
 
 
-def test_a_child_forked_before_cuda_began_can_pin_within_the_same_budget():
-    program = """
+def test_a_child_forked_before_cuda_began_can_pin_within_the_same_budget(tmp_path):
+    program = f"""
         import cupy, os, pinpool, pytest
-        pinpool.cupy.install(max_pinned="2M")
+        pinpool.cupy.install(max_pinned="2M", trace="{tmp_path}/trace.json")
         if os.fork() == 0:
             cupy.cuda.alloc_pinned_memory(100)
             with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="max_pinned"):

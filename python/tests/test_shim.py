@@ -124,10 +124,10 @@ def test_the_figures_count_from_their_reset(host):
     assert read() == before
 
 
-def test_a_child_forked_before_cuda_began_can_pin(host):
+def test_a_child_forked_before_cuda_began_can_pin(host, tmp_path):
     program = f"""
         import ctypes, os, pinpool, torch
-        pinpool.torch.install(max_pinned="8M")
+        pinpool.torch.install(max_pinned="8M", trace="{tmp_path}/trace.json")
         assert not torch.cuda.is_initialized()
         host = ctypes.CDLL({host._name!r})
         host.allocate.restype = ctypes.c_void_p

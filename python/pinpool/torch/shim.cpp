@@ -251,7 +251,8 @@ class Allocator final : public at::HostAllocator
             return known;
         const char *conf = std::getenv("PINPOOL_CONF");
         pinpool_pool *made = nullptr;
-        check(pinpool_create((options + "," + (conf ? conf : "")).c_str(), &made));
+        // The trace's file is the parent's.
+        check(pinpool_create((options + "," + (conf ? conf : "") + ",trace=off").c_str(), &made));
         used = true;
         if (own_pool.compare_exchange_strong(known, made))
             return made;
