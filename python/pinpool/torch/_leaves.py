@@ -119,7 +119,8 @@ def _filled(target: Any, items: dict[Any, Any]) -> Any:
     plain = items if isinstance(target, Mapping) else [*items.values()]
     try:
         if not isinstance(target, MutableMapping | MutableSequence):
-            return getattr(target, "_make", type(target))(plain)
+            make: Any = getattr(target, "_make", type(target))
+            return make(plain)
         for key, item in items.items():
             target[key] = item
     except TypeError:
