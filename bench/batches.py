@@ -3,13 +3,15 @@
 import gc
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from judging import judge, medians, run_named
+from judging import headline, judge, medians, run_named
 from torch.utils import data
 
 import pinpool.torch
@@ -30,6 +32,30 @@ class Times(NamedTuple):
     wall: float
     cpu: float  # the training thread's
     first: float  # from iter() to an epoch's first batch
+
+
+class Threaded:
+    """The strongest rival where loading releases the GIL: threads that stack into pinned memory."""
+
+    def __init__(self, rows: list[torch.Tensor], batches: int) -> None:
+        self._rows, self._batches = rows, batches
+
+    def __len__(self) -> int:
+        return self._batches
+
+    def _load(self) -> torch.Tensor:
+        batch = torch.empty(BATCH, *SHAPE, dtype=torch.uint8, pin_memory=True)
+        return torch.stack(random.choices(self._rows, k=BATCH), out=batch)
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        under_way: deque[Future[torch.Tensor]] = deque()
+        with ThreadPoolExecutor(WORKERS) as threads:
+            for _ in range(self._batches):
+                under_way.append(threads.submit(self._load))
+                if len(under_way) > 2 * WORKERS:
+                    yield under_way.popleft().result()
+            while under_way:
+                yield under_way.popleft().result()
 
 
 def moved(batch: Any) -> Any:
@@ -124,6 +150,8 @@ def bench_images() -> None:
     judge_both("times the stock loader,", times[STOCK].wall / times[ON_DEVICE].wall, 3, 8)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
+    threaded = medians({"": partial(time_epoch, Threaded(images(), 128), lambda: None)})[""][0]
+    print(f"images-8 on {WORKERS} plain threads: {threaded * 1e3:.3f} ms a batch")
     alone = compare("images-0: no workers, one thread", images(), BATCH, 32, 0)[ON_DEVICE].wall
     torch.set_num_threads(threads)
     judge_both("of the pinned rate,", seconds_for_pinned_copy() / alone, 0.4, 0.8)
@@ -225,8 +253,10 @@ def bench_footprint() -> None:
         span = max(sum(sizes[at : at + under_way]) for sizes in lists for at in range(len(sizes)))
         bound = allowance * (factor * span + max(map(max, lists)) + 32 * MIB)
         print(f"footprint: {name}, whose span is {span / MIB:.0f} MiB")
-        for loader, make in LOADERS.items():
-            peak = peak_pinned(make, lists)
+        peaks = {loader: peak_pinned(make, lists) for loader, make in LOADERS.items()}
+        what = f"Pinned by a loader, {name}"
+        headline(what, "MiB", peaks[ON_DEVICE] / MIB, peaks[STOCK] / MIB)
+        for loader, peak in peaks.items():
             print(f"  {loader:25} {peak / MIB:6.0f} MiB")
             if loader != STOCK:
                 judge("over the bound, 1", peak / bound, peak <= bound)

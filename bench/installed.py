@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import operator
+import os
 import random
 import statistics
 import subprocess
@@ -24,6 +25,11 @@ import pinpool.torch
 
 KIB, MIB = 1 << 10, 1 << 20
 PEER = "PyTorch"
+# PyTorch has these settings from 2.16 on.
+TUNED_PEERS = {
+    "PyTorch, not rounding": "pinned_max_round_threshold_mb:1",
+    "PyTorch, not caching": "pinned_max_round_threshold_mb:1,pinned_max_cached_size_mb:1",
+}
 TURNS, ROUNDS_PER_TURN = 200, 1000
 
 # Each request's size, and how many of the newest blocks stay live for it.
@@ -84,7 +90,7 @@ def footprint(workload: Workload, seed: int) -> tuple[float, float]:
 
 
 def start(contender: str) -> None:
-    if contender != PEER:
+    if not contender.startswith(PEER):
         pinpool.torch.install(source=contender)
     torch.zeros(1, device="cuda")
 
@@ -96,23 +102,27 @@ def processes(*contenders: str) -> Iterator[dict[str, Callable[..., Any]]]:
 
     spawn = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
-        started = {
-            name: stack.enter_context(ProcessPoolExecutor(1, spawn, start, (name,)))
-            for name in contenders
-        }
-        for ready in [process.submit(int) for process in started.values()]:
+        started, starts = {}, []
+        for name in contenders:
+            os.environ["PYTORCH_ALLOC_CONF"] = TUNED_PEERS.get(name, "")
+            started[name] = stack.enter_context(ProcessPoolExecutor(1, spawn, start, (name,)))
+            starts.append(started[name].submit(int))
+        for ready in starts:
             ready.result()
         yield {name: partial(call, process) for name, process in started.items()}
 
 
 def bench_memory() -> None:
     print("installed-memory: peak pinned bytes over peak live bytes")
-    with processes("hostalloc", "vmm", PEER) as contenders:
+    tuned = [*TUNED_PEERS] if torch.__version__ >= "2.16" else []
+    if not tuned:
+        print("  PyTorch's thresholds are skipped: they need 2.16")
+    with processes("hostalloc", "vmm", PEER, *tuned) as contenders:
         for workload in WORKLOADS:
             for name, call in contenders.items():
                 runs = [call(footprint, workload, seed) for seed in range(workload.seeds)]
                 peak, ever = statistics.median(r[0] for r in runs), max(r[1] for r in runs)
-                print(f"  {workload.requests.__name__:8} {name:10} {peak:.3f}")
+                print(f"  {workload.requests.__name__:8} {name:21} {peak:.3f}, {ever:.2f} in all")
                 if must := workload.must.get(name):
                     judge(f"a peak of at most {must}", peak, peak <= must)
                 if must and (limit := workload.ever_pinned_limit):

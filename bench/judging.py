@@ -25,6 +25,11 @@ def judge(what: str, figure: float, holds: bool, *, is_goal: bool = False) -> No
         _missed.append(what)
 
 
+def headline(what: str, unit: str, ours: float, stock: float) -> None:
+    """A line for chart.py. Less is better."""
+    print(f"    headline, {what}: {ours:.4f} against {stock:.4f} {unit}")
+
+
 def run_named(benchmarks: Mapping[str, Callable[[], None]]) -> None:
     for name in sys.argv[1:]:
         benchmarks[name]()

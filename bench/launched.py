@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from judging import judge, run_named
+from judging import headline, judge, run_named
 
 _MUSTS = {"accelerate": 8, "Trainer": 3, "timm": 4}
 
@@ -23,6 +23,7 @@ def compare(*scripts: str) -> None:
         stock, stock_losses = run(script)
         ours, losses = run(script, "-m", "pinpool.torch", "--report")
         print(f"trainer: {script}: {stock * 1e3:.2f} ms a step, and {ours * 1e3:.2f} with pinpool")
+        headline(f"A step of {script}", "ms", ours * 1e3, stock * 1e3)
         different = sum(one != other for one, other in zip(losses, stock_losses, strict=True))
         judge("losses that differ, 0", different, different == 0)
         if must := _MUSTS.get(script):

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from judging import judge, medians, run_named
+from judging import headline, judge, medians, run_named
 
 import pinpool.torch
 
@@ -173,6 +173,8 @@ def snapshot() -> None:
         stocks = torch.cuda.host_memory_stats()["allocated_bytes.current"] / size_of(tree)
         ours = pool.stats().peak_pinned_bytes / size_of(tree)
         print(f"  pinned over the model's size: {OURS} {ours:.3f}, {STOCK} {stocks:.3f}")
+        size = size_of(tree) / MIB
+        headline(f"Pinned for a snapshot of {model}", "MiB", ours * size, stocks * size)
         ratio = times[OURS] / min(seconds for name, seconds in times.items() if name != OURS)
         judge("at most 1.05 times the best peer's time", ratio, ratio <= 1.05)
         judge("at most 1.05 times its size pinned", ours, ours <= 1.05)
@@ -210,6 +212,7 @@ def safetensors() -> None:
                 PINNED: pinned_upload(size_of(tree)),
             }
             times = race(f"{model} from a cached file to the GPU", tree, ways)
+        headline(f"Loading {model}", "ms", times[OURS] * 1e3, times[STOCK] * 1e3)
         judge_speed(times, STOCK, 5, 0)
         for name in peers:
             judge_speed(times, name, 1, 0)
