@@ -145,6 +145,7 @@ PINPOOL_API pinpool_status pinpool_alloc(pinpool_pool *pool, size_t size, void *
 /*
  * Allocates with an alignment and a timeout. alignment is 0, or a power of two up to 2 MiB. At the
  * budget it also waits for other threads' frees, first come first served, and then gives TIMEOUT.
+ * If no free could make room, it gives BUDGET at once.
  * timeout_ms is 0 or more, PINPOOL_WAIT_FOREVER, or PINPOOL_WAIT_DEFAULT to wait as pinpool_alloc.
  */
 PINPOOL_API pinpool_status pinpool_alloc_ex(pinpool_pool *pool, size_t size, size_t alignment,

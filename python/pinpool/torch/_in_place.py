@@ -181,7 +181,8 @@ def _open(storage: Any, pool: Pool, *, read_only: bool) -> None:
 def pin_in_place(tensor: _Tensor, *, read_only: bool = False, pool: Pool | None = None) -> _Tensor:
     """Pins the tensor's whole storage where it is, until that dies. Gives the same tensor.
 
-    The storage can no longer be resized, and share_memory_ unpins it if it has to move it.
+    The storage can no longer be resized: after resize_ has raised, PyTorch may leave the tensor
+    with the larger shape, so drop it. share_memory_ unpins the storage if it has to move it.
     read_only: nothing will write to it. A mapped file may need that.
     """
     if _install.pytorchs_version() < _OLDEST:
