@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from judging import headline, judge, medians, run_named
+from judging import headline, judge, medians, random_bytes, run_named
 from torch.utils import data
 
 import pinpool.torch
@@ -117,7 +117,7 @@ def judge_both(what: str, figure: float, must: float, goal: float) -> None:
 
 @cache
 def images() -> list[torch.Tensor]:
-    return list(torch.randint(256, (54 * BATCH, *SHAPE), dtype=torch.uint8))
+    return list(random_bytes(54 * BATCH, *SHAPE))
 
 
 @cache

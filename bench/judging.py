@@ -1,12 +1,21 @@
 """What the Python benchmarks share."""
 
+import math
 import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
+import torch
+
 REPEATS = 5
 
 _missed: list[str] = []
+
+
+def random_bytes(*shape: int) -> torch.Tensor:
+    """Drawn eight at a time, because a draw for each byte of a data set takes ten seconds."""
+    words = torch.empty(math.prod(shape) // 8, dtype=torch.int64).random_(-(2**63), None)
+    return words.view(torch.uint8).view(shape)
 
 
 def medians(contenders: Mapping[str, Callable[[], Sequence[float]]]) -> dict[str, list[float]]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from judging import REPEATS
+from judging import REPEATS, random_bytes
 from PIL import Image
 from torch.utils import data
 
@@ -40,7 +40,7 @@ class Images(data.Dataset[Any]):
     """2 GiB of uint8, which repeat."""
 
     def __init__(self, steps: int, make: Callable[[torch.Tensor, int], Any]) -> None:
-        self._pixels = torch.randint(256, (54 * BATCH, *SHAPE), dtype=torch.uint8)
+        self._pixels = random_bytes(54 * BATCH, *SHAPE)
         self._length, self._make = steps * BATCH, make
 
     def __len__(self) -> int:
