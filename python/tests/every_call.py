@@ -81,6 +81,8 @@ def use_everything(device, file):
     use_pool(pool, device, file)
     use_channel(pool)
     call("close_pool", pool)
+    if sys.version_info < (3, 12):
+        sys._clear_type_cache()  # whose empty entries refer to None
     return [sys.getrefcount(constant) for constant in (None, True, False)]
 
 

@@ -151,7 +151,7 @@ TEST(a_free_waits_for_a_capture_that_began_after_the_naming)
 
 TEST(a_free_that_was_put_off_is_not_made_twice)
 {
-    pool = new_pool(NULL);
+    pool = new_pool("decay=off"); /* its thread could empty the cache, and change the address */
     cudaStream_t stream = new_stream();
     char *block = lazy_block(100);
     OK(pinpool_lazy_record(block, on(stream)));
