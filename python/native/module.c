@@ -63,6 +63,10 @@ int as_address(PyObject *object, void *address)
 
 int as_size(PyObject *object, void *size)
 {
+    if (PyUnicode_Check(object)) {
+        PyErr_Format(PyExc_TypeError, "%R is text: give a size in bytes, such as 64 << 20", object);
+        return 0;
+    }
     PyObject *number = PyNumber_Index(object);
     if (!number)
         return 0;

@@ -232,6 +232,7 @@ def test_errors_are_the_stock_loaders_and_come_in_their_place(mode, make, argume
     ("arguments", "error", "message"),
     [
         ({"shuffle": True, "sampler": [0]}, ValueError, "mutually exclusive"),
+        ({"channel_size": "64M"}, TypeError, "give bytes"),
         ({"channel_size": 0}, ValueError, "channel_size"),
         ({"channel_size": 1 << 50, "num_workers": 1}, MemoryError, "max_pinned"),
         ({"device": "meta"}, ValueError, "accepts a CUDA device"),

@@ -134,6 +134,7 @@ BAD_CALLS = [
     (lambda pool: pool.alloc(-1), ValueError, "-1 is no size"),
     (lambda pool: pool.alloc(2**64), ValueError, "is no size"),
     (lambda pool: pool.alloc(2**63), pinpool.BudgetError, "max_pinned"),
+    (lambda pool: pool.reserve("128M"), TypeError, "a size in bytes"),
     (lambda pool: pool.alloc(1.5), TypeError, "float"),
     (lambda pool: pool.alloc(1, alignment=3), pinpool.InvalidError, "alignment"),
     (lambda pool: pool.alloc(1, timeout=-1), ValueError, "timeout"),

@@ -18,6 +18,10 @@ static const char *remedy_for(const struct request *request, pinpool_status verd
         return "reserve before allocating, ";
     if (request->kind == REQUEST_CHANNEL)
         return "make the channel first, ";
+    size_t reserved = request->budget->backing->reserved_bytes;
+    if (reserved > 0 && request->shape.size > request->budget->backing->max_pinned - reserved)
+        return request_is_for_block(request) ? "reserve less or in larger steps (reserve_chunk), "
+                                             : "reserve less, ";
     if (request->kind == REQUEST_REGISTRATION)
         return "unregister other memory, ";
     if (verdict == PINPOOL_ERR_TIMEOUT)

@@ -88,8 +88,8 @@ static pinpool_status check_same_settings(const pinpool_pool *pool, const char *
     if (!key)
         return PINPOOL_OK;
     return FAIL(PINPOOL_ERR_BUSY,
-                "the default pool exists already, with another %s; pass NULL to take it as it "
-                "is, or make a pool of your own with pinpool_create",
+                "the default pool exists already, with another %s; give the options before its "
+                "first use or in PINPOOL_CONF, or create a pool of your own",
                 key);
 }
 

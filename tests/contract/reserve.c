@@ -16,6 +16,14 @@ TEST_WITH(CHUNKS, no_pin_of_a_reserve_is_larger_than_reserve_chunk)
     ck_assert_uint_eq(stats_of(pool).pinned_bytes, 21 * MIB);
 }
 
+TEST_WITH(CHUNKS, a_refusal_names_the_reserve_that_is_in_the_way)
+{
+    void *block;
+    pool = new_pool("max_pinned=16M,reserve=16M,reserve_chunk=2M");
+    EXPECT(PINPOOL_ERR_BUDGET, pinpool_alloc(pool, 15 * MIB, &block));
+    EXPECT_MESSAGE("reserve less or in larger steps (reserve_chunk)");
+}
+
 TEST(a_channel_is_one_pin_all_the_same)
 {
     pinpool_channel *channel;

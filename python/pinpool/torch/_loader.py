@@ -24,7 +24,8 @@ class DataLoader(data.DataLoader[_Sample_co]):
 
     device: yields batches that are on this GPU already, and safe to use on its current stream.
         "cuda" is the device that is current at iter().
-    channel_size: the most that its channel pins, in bytes. By default only the budget limits it.
+    channel_size: the most that its channel pins, in bytes, rounded up to 2 MiB. By default only
+        the budget limits it.
     """
 
     _pinpool_family = _families.PYTORCHS
@@ -50,6 +51,8 @@ class DataLoader(data.DataLoader[_Sample_co]):
         channel_size: float | None = None,
         **kwargs: Any,
     ) -> None:
+        if isinstance(channel_size, str):
+            raise TypeError(f"channel_size is {channel_size!r}; give bytes, such as 64 << 20")
         if isinstance(channel_size, float):  # such as 4e9
             channel_size = int(channel_size)
         if channel_size is not None and operator.index(channel_size) <= 0:
