@@ -20,7 +20,8 @@ CLIENTS = ("cli", "jemalloc")
 TEXTS = ("LICENSE", "README.md")
 SONAME = "libpinpool.so.0"
 FLAGS = ["-std=c11", "-pthread", "-fvisibility=hidden", "-fno-plt"]
-
+# For the module too: the compiler that Python itself was built with may be missing.
+os.environ["CC"] = os.environ.get("CC") or "cc"
 
 # For a machine with no toolkit. Any version's headers make the same library.
 NVIDIAS_HEADERS = ["nvidia-cuda-runtime==13.0.*", "nvidia-cuda-crt==13.0.*"]
@@ -43,7 +44,7 @@ def cuda_headers() -> str:
 
 
 def c_compiler() -> list[str]:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
+    compiler = shlex.split(os.environ["CC"])
     if not shutil.which(compiler[0]):
         sys.exit(
             f"error: building pinpool needs a C compiler, and there is no {compiler[0]}. Install "

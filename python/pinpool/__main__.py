@@ -8,7 +8,7 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pinpool
@@ -33,7 +33,8 @@ def _attempt(name: str, work: Callable[[], str | None]) -> None:
 
 
 def _packages() -> str:
-    found = {each.name: each.version for each in importlib.metadata.distributions()}
+    """Of two with one name, the first is the one that is imported."""
+    found = {each.name: each.version for each in reversed([*importlib.metadata.distributions()])}
     names = sorted(name for name in found if _PACKAGES.fullmatch(name or ""))
     return ", ".join(f"{name} {found[name]}" for name in names) or "none that it works with"
 
@@ -45,13 +46,16 @@ def _gpus() -> str:
         "--format=csv,noheader",
     ]
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=30).stdout.strip()
+        result = subprocess.run(command, capture_output=True, text=True, timeout=30)
     except FileNotFoundError:
         return "unknown, since there is no nvidia-smi"
+    return (result.stdout + result.stderr).strip()
 
 
 def _runtime_in_use() -> str:
-    """The library chooses one at its first use of CUDA."""
+    """The library chooses one at its first use of CUDA. A program has imported PyTorch by then."""
+    with suppress(Exception):  # the features below say why
+        import torch  # noqa: F401
     Pool(source="auto").close()
     files = re.findall(r"/.*libcudart.*", Path("/proc/self/maps").read_text())
     return ", ".join(dict.fromkeys(files)) or "none was found"

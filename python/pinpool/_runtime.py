@@ -12,7 +12,7 @@ from pathlib import Path
 
 LIBRARY_FOLDER = Path(__file__).parent / "lib"
 SONAME = "libpinpool.so.0"
-_MAJORS = ("13", "12")
+_MAJORS = ("12", "13")  # 12 runs on the drivers of both
 
 
 def _folder_of(package: str) -> Path | None:
@@ -34,16 +34,21 @@ def _frameworks_major(torch: Path | None) -> str | None:
     return None
 
 
-def _places(major: str, torch: Path | None) -> Iterator[str | Path]:
+def _environments_places(major: str, torch: Path | None) -> Iterator[Path]:
     """PyTorch's own comes first: it would get whichever is loaded, and fail on an older one."""
-    soname = f"libcudart.so.{major}"
+    soname, prefix = f"libcudart.so.{major}", Path(sys.prefix, "lib")
     if torch:
         yield from torch.glob(f"lib/libcudart*.so.{major}")
+    if (prefix / "libtorch_cuda.so").exists():  # conda's PyTorch
+        yield prefix / soname
     for folder in [str(torch.parent), *sys.path] if torch else sys.path:
         for package in (f"cu{major}", "cuda_runtime"):
             yield Path(folder, "nvidia", package, "lib", soname)
-    yield Path(sys.prefix, "lib", soname)
-    yield soname
+    yield prefix / soname
+
+
+def _systems_places(major: str) -> Iterator[str | Path]:
+    yield (soname := f"libcudart.so.{major}")
     nvcc = shutil.which("nvcc")
     toolkits = [os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parent.parent]
     for root in filter(None, [*toolkits, f"/usr/local/cuda-{major}", "/usr/local/cuda"]):
@@ -52,20 +57,18 @@ def _places(major: str, torch: Path | None) -> Iterator[str | Path]:
 
 def candidates() -> list[str]:
     """Only those of PyTorch's or CuPy's major version, so that the process never gets two."""
+    if named := os.environ.get("PINPOOL_CUDART"):
+        return [named]
     torch = _folder_of("torch")
     wanted = _frameworks_major(torch)
     majors = [major for major in _MAJORS if wanted in (None, major)]
-    places = (place for major in majors for place in _places(major, torch))
+    places = [
+        *(place for major in majors for place in _environments_places(major, torch)),
+        *(place for major in majors for place in _systems_places(major)),
+    ]
     return [
         *dict.fromkeys(str(each) for each in places if type(each) is str or os.path.exists(each))
     ]
-
-
-def _load_named(path: str) -> None:
-    with suppress(OSError):
-        if hasattr(ctypes.CDLL(path), "cudaHostAlloc"):
-            return
-    raise ImportError(f"PINPOOL_CUDART={path} is not a libcudart that can be loaded")
 
 
 def _load_library() -> ctypes.CDLL:
@@ -77,21 +80,5 @@ def _load_library() -> ctypes.CDLL:
     return ctypes.CDLL(str(LIBRARY_FOLDER / SONAME))
 
 
-def _is_loaded(name: str) -> bool:
-    try:
-        ctypes.CDLL(name, os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return True
-
-
-def _set_up() -> None:
-    named = os.environ.get("PINPOOL_CUDART")
-    if named and not any(_is_loaded(f"libcudart.so.{major}") for major in _MAJORS):
-        _load_named(named)
-    if tell := getattr(_load_library(), "pinpool_private_set_runtimes", None):
-        paths = [named, *candidates()] if named else candidates()
-        tell(b"".join(os.fsencode(path) + b"\0" for path in paths))
-
-
-_set_up()
+if _tell := getattr(_load_library(), "pinpool_private_set_runtimes", None):
+    _tell(b"".join(os.fsencode(path) + b"\0" for path in candidates()))

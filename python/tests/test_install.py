@@ -1,8 +1,10 @@
 """install(): what it refuses, and PyTorch's own calls on it."""
 
 import gc
+import gzip
 import os
 import pwd
+import re
 import threading
 
 import pytest
@@ -51,9 +53,34 @@ def test_a_user_with_no_home_gets_as_far_as_the_compiler(monkeypatch):
         pinpool.torch.install()
 
 
-def test_the_shim_is_compiled_once_and_again_if_damaged(tmp_path):
-    program = """
-        import pinpool, runtime, torch
+@pytest.mark.parametrize(
+    ("version", "minors"),
+    [
+        ("2.14.0+cu130", ["14"]),
+        ("2.14.0a0+1a.nv26", ["14", "13"]),
+        ("2.14.0.dev2026", ["14", "13"]),
+    ],
+)
+def test_a_nightly_may_have_the_last_releases_interface(monkeypatch, tmp_path, version, minors):
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.setenv("CXX", f"""sh -c 'echo "$@" >>{tmp_path}/tried' sh""")
+    with pytest.raises(pinpool.UnsupportedError, match="could not compile"):
+        _install._compile(tmp_path / "shim.so")
+    assert re.findall(r"MINOR=(\d+)", (tmp_path / "tried").read_text()) == minors
+
+
+def test_a_pytorch_without_its_headers_is_a_clear_error(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(_install, "_TORCH", tmp_path)
+    with pytest.raises(pinpool.UnsupportedError, match="needs PyTorch's headers"):
+        pinpool.torch.install()
+
+
+def test_the_shim_is_compiled_once_and_again_if_damaged_and_a_ready_one_needs_no_folder(tmp_path):
+    program = f"""
+        import pathlib, pinpool, runtime, tempfile, torch
+        pinpool.torch._install._PREBUILT = pathlib.Path({str(tmp_path)!r})
+        tempfile.tempdir = "/dev/null"
         pinpool.torch.install()
         pinpool.torch.install()
         assert not torch.cuda.is_initialized()
@@ -67,6 +94,9 @@ def test_the_shim_is_compiled_once_and_again_if_damaged(tmp_path):
         path.parent.mkdir(parents=True)
         path.write_text("damaged")
         assert run_python(program) == ""
+        assert run_python(program, env={**os.environ, "CXX": "no-such-c++"}) == ""
+        (tmp_path / f"{path.stem}.gz").write_bytes(gzip.compress(path.read_bytes()))
+        patch.setenv("XDG_CACHE_HOME", os.devnull)
         assert run_python(program, env={**os.environ, "CXX": "no-such-c++"}) == ""
 
 

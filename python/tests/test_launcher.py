@@ -88,6 +88,12 @@ def test_the_report_comes_after_a_failure_too(run):
     assert status == 1 and said.index("ZeroDivisionError") < said.index("never imported")
 
 
+@pytest.mark.installed
+def test_the_report_counts_what_was_pinned_before_pytorch_began_with_cuda(run):
+    script = "import torch; torch.empty(100 << 20, dtype=torch.uint8, pin_memory=True)"
+    assert "pinned 100.0 MiB at the peak" in run(script, *LAUNCHER, "--report", "package")[2]
+
+
 TRAINING = """
     import os, sys
     assert "torch" not in sys.modules or __name__ != "__main__"

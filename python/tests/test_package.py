@@ -5,10 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 import pinpool
+from pinpool import _runtime
 from runtime import PACKAGE, SIMULATED, cudart, run_python
 
 
@@ -55,15 +57,6 @@ def test_importing_it_imports_no_framework():
     assert run_python(program) == "set()\n"
 
 
-def test_a_wrong_runtime_is_a_clear_error():
-    program = """
-        import pytest
-        with pytest.raises(ImportError, match="PINPOOL_CUDART=libm.so.6 is not a libcudart"):
-            import pinpool
-    """
-    run_python(program, env={**os.environ, "PINPOOL_CUDART": "libm.so.6", "LD_PRELOAD": ""})
-
-
 RUNTIMES = """
 def runtimes():
     return {line.split()[-1] for line in open("/proc/self/maps") if "libcudart" in line}
@@ -100,7 +93,8 @@ assert runtimes() == {{{str(wanted)!r}}}, runtimes()
 
 
 @pytest.mark.simulator("it copies the runtime")
-def test_it_takes_a_runtime_that_the_process_loads_after_the_import(tmp_path):
+@pytest.mark.parametrize("named", ["", cudart._name])
+def test_it_takes_a_runtime_that_the_process_loads_after_the_import(tmp_path, named):
     copy = shutil.copy(cudart._name, tmp_path / "libcudart.so")
     program = f"""
 import ctypes, pinpool
@@ -108,7 +102,31 @@ ctypes.CDLL({str(copy)!r})
 pinpool.Pool().alloc(100)
 assert runtimes() == {{{str(copy)!r}}}
 """
-    run_python(RUNTIMES + program, env=bare())
+    run_python(RUNTIMES + program, env={**bare(), "PINPOOL_CUDART": named})
+
+
+@pytest.mark.parametrize(
+    ("cuda", "files"),
+    [
+        (None, ["nvidia/cuda_runtime/lib/libcudart.so.12", "toolkit/lib/libcudart.so.13"]),
+        (None, ["lib/libcudart.so.13", "toolkit/lib/libcudart.so.12"]),
+        (None, ["lib/libcudart.so.12", "nvidia/cu13/lib/libcudart.so.13"]),
+        (
+            "13.0",
+            ["lib/libcudart.so.13", "lib/libtorch_cuda.so", "nvidia/cu13/lib/libcudart.so.13"],
+        ),
+    ],
+)
+def test_the_environments_own_runtime_comes_first(tmp_path, monkeypatch, cuda, files):
+    for file in files:
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).touch()
+    monkeypatch.setattr(_runtime, "_folder_of", lambda package: None)
+    monkeypatch.setattr(_runtime, "_frameworks_major", lambda torch: cuda and cuda[:2])
+    monkeypatch.setattr(_runtime, "sys", SimpleNamespace(prefix=tmp_path, path=[tmp_path]))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "toolkit"))
+    monkeypatch.delenv("PINPOOL_CUDART", raising=False)
+    assert _runtime.candidates()[0] == str(tmp_path / files[0])
 
 
 @pytest.fixture
@@ -132,16 +150,25 @@ assert not runtimes()
 
 
 @pytest.mark.simulator("it needs a driver that is no runtime")
-def test_a_driver_with_no_runtime_is_an_error_with_a_remedy(no_runtime, tmp_path):
+@pytest.mark.parametrize(
+    ("named", "message"),
+    [
+        ("", "use a build for one of those. Otherwise pip install nvidia-cuda-runtime"),
+        ("libm.so.6", "PINPOOL_CUDART names no libcudart"),
+        ("/absent/libcudart.so.13", "PINPOOL_CUDART names no libcudart"),
+    ],
+)
+def test_a_driver_with_no_runtime_is_an_error_with_a_remedy(no_runtime, tmp_path, named, message):
     subprocess.run(
         ["cc", "-shared", "-xc", os.devnull, "-o", tmp_path / "libcuda.so.1"], check=True
     )
-    program = """
+    program = f"""
         import pinpool, pytest
-        with pytest.raises(pinpool.CudaError, match="pip install nvidia-cuda-runtime"):
+        with pytest.raises(pinpool.CudaError, match={message!r}):
             pinpool.Pool(source="auto")
     """
-    run_python(program, env={**no_runtime, "LD_LIBRARY_PATH": str(tmp_path)})
+    variables = {"LD_LIBRARY_PATH": str(tmp_path), "PINPOOL_CUDART": named}
+    run_python(program, env={**no_runtime, **variables})
 
 
 @pytest.mark.installed
@@ -153,3 +180,14 @@ def test_the_command_says_what_a_bug_report_needs():
     outcomes = dict(line[2:].split("  ", 1) for line in said.split("Features\n")[1].splitlines())
     refused = {name for name, outcome in outcomes.items() if outcome.strip() != "works"}
     assert refused == ({"source=vmm"} if SIMULATED else set()), said
+
+
+def test_the_command_names_the_imported_version_and_nvidia_smis_failure(tmp_path):
+    (tmp_path / "timm-0.1.dist-info").mkdir()
+    (tmp_path / "timm-0.1.dist-info/METADATA").write_text("Name: timm\nVersion: 0.1\n")
+    (tmp_path / "torch.py").write_text("raise OSError('a broken PyTorch')")
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho version mismatch >&2; exit 18")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    variables = {**os.environ, **bare(tmp_path), "PATH": str(tmp_path)}
+    said = subprocess.check_output([sys.executable, "-m", "pinpool"], text=True, env=variables)
+    assert all(part in said for part in ("timm 0.1", "version mismatch", "a broken PyTorch")), said

@@ -95,6 +95,10 @@ const char *cudaGetErrorString(cudaError_t error)
     __typeof__(&cudaGetErrorString) call;
     if (look_up("cudaGetErrorString", (void *)&call))
         return call(error);
-    return "no libcudart of CUDA 12 or 13 was found; pip install nvidia-cuda-runtime (or, for "
-           "CUDA 12, nvidia-cuda-runtime-cu12), or name the file in PINPOOL_CUDART";
+    const char *named = getenv("PINPOOL_CUDART");
+    if (named && *named)
+        return "PINPOOL_CUDART names no libcudart that can be loaded; correct it, or unset it";
+    return "no libcudart of CUDA 12 or 13 was found. With PyTorch or CuPy, use a build for one of "
+           "those. Otherwise pip install nvidia-cuda-runtime (or nvidia-cuda-runtime-cu12), or "
+           "name the file in PINPOOL_CUDART";
 }

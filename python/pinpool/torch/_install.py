@@ -10,7 +10,6 @@ import shutil
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from pinpool.torch._shims import NEWEST, OLDEST
 
 _PREBUILT = LIBRARY_FOLDER / "shims"
 _TORCH = Path(torch.__file__).parent
+_MFD_CLOEXEC = 1
 _lock = threading.Lock()
 
 
@@ -56,8 +56,28 @@ def _cached_path() -> Path:
     return Path(cache, "pinpool", f"{_fingerprint()}.so")
 
 
+def _load_prebuilt() -> ctypes.CDLL:
+    """From memory, since a cluster's folders may be full or forbid running code."""
+    code = gzip.decompress((_PREBUILT / f"{_fingerprint()}.gz").read_bytes())
+    # Some builds of Python lack os.memfd_create. It stays open, so that its path names no other.
+    file = ctypes.CDLL(None).memfd_create(b"pinpool-shim", _MFD_CLOEXEC)
+    os.write(file, code)
+    return ctypes.CDLL(f"/proc/self/fd/{file}")
+
+
+def _interfaces_to_try() -> list[int]:
+    """A nightly or vendor build may still have the last release's."""
+    minor = pytorchs_version()[1]
+    return [minor, minor - 1] if re.match(r"[\d.]+(a|dev)", torch.__version__) else [minor]
+
+
 def _compile(made: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if not (_TORCH / "include/ATen").exists():
+        raise UnsupportedError(
+            f"install() needs PyTorch's headers, which are missing from {_TORCH}/include. "
+            "Install PyTorch again. PyTorch is unchanged"
+        )
     if not shutil.which(compiler[0]):
         raise UnsupportedError(
             f"this pinpool has no ready shim for this build of PyTorch {torch.__version__}, and "
@@ -65,26 +85,18 @@ def _compile(made: Path) -> None:
             "PyTorch is unchanged"
         )
     includes = [LIBRARY_FOLDER.parent / "include", _TORCH / "include"]
-    abi = torch.compiled_with_cxx11_abi()
-    command = [*compiler, *_shims.arguments(includes, pytorchs_version()[1], has_cxx11_abi=abi)]
-    command += [f"-L{_TORCH}/lib", str(LIBRARY_FOLDER / SONAME), "-o", str(made)]
-    result = subprocess.run(command, capture_output=True, errors="replace", check=False)
-    if result.returncode != 0 or not made.exists():
-        raise UnsupportedError(
-            "install() could not compile its shim, which needs C++20. PyTorch is unchanged\n"
-            f"{shlex.join(command)}\n{result.stderr[-4000:]}"
-        )
-
-
-def _unpack(made: Path) -> None:
-    made.write_bytes(gzip.decompress((_PREBUILT / f"{_fingerprint()}.gz").read_bytes()))
-
-
-def _make_and_load(make: Callable[[Path], None], path: Path) -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        make(made := Path(folder, path.name))
-        made.replace(path)
-    return ctypes.CDLL(str(path))
+    abi, failures = torch.compiled_with_cxx11_abi(), []
+    for minor in _interfaces_to_try():
+        command = [*compiler, *_shims.arguments(includes, minor, has_cxx11_abi=abi)]
+        command += [f"-L{_TORCH}/lib", str(LIBRARY_FOLDER / SONAME), "-o", str(made)]
+        result = subprocess.run(command, capture_output=True, errors="replace", check=False)
+        if result.returncode == 0 and made.exists():
+            return
+        failures.append(f"{shlex.join(command)}\n{result.stderr[-4000:]}")
+    raise UnsupportedError(
+        "install() could not compile its shim: the compiler lacks C++20, or this PyTorch's "
+        f"interface is not a release's. PyTorch is unchanged\n{failures[0]}"
+    )
 
 
 def _load_or_build(path: Path) -> ctypes.CDLL:
@@ -97,12 +109,17 @@ def _load_or_build(path: Path) -> ctypes.CDLL:
             fcntl.flock(lock, fcntl.LOCK_EX)
         with suppress(OSError):
             return ctypes.CDLL(str(path))
-        with suppress(OSError):  # there is none for this build, or it does not load
-            return _make_and_load(_unpack, path)
-        return _make_and_load(_compile, path)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            _compile(made := Path(folder, path.name))
+            with made.open("rb") as file:
+                os.fsync(file)  # loading one that a crash has cut short would kill the process
+            made.replace(path)
+        return ctypes.CDLL(str(path))
 
 
 def _load_shim() -> ctypes.CDLL:
+    with suppress(OSError):  # there is none for this build, or it does not load
+        return _load_prebuilt()
     try:
         return _load_or_build(_cached_path())
     except OSError:  # the cache is read-only, or forbids running code, or there is none
@@ -121,6 +138,11 @@ _shim: ctypes.CDLL | None = None
 
 def is_installed() -> bool:
     return _shim is not None
+
+
+def has_pinned() -> bool:
+    """Whether PyTorch has asked the pool for memory, which it may before it initializes CUDA."""
+    return bool(_shim and _shim.pinpool_torch_has_pinned())
 
 
 def install(options: str | None = None, /, **more: Option) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from pinpool._pool import pool_for
+from pinpool.torch._install import has_pinned
 from pinpool.torch._tally import Tally
 
 _MAX_LOADERS = 1000  # some programs make one for each request
@@ -52,7 +53,8 @@ def _outcome(tally: Tally) -> str:
 
 
 def _pinned() -> str:
-    if not torch.cuda.is_initialized() or not (stats := pool_for(pinned=True).stats()).pin_calls:
+    has_pool = torch.cuda.is_initialized() or has_pinned()  # asking for it would make it
+    if not has_pool or not (stats := pool_for(pinned=True).stats()).pin_calls:
         return "pinpool pinned nothing"
     peak, now = map(_mebibytes, (stats.peak_pinned_bytes, stats.pinned_bytes))
     return f"pinpool pinned {peak} at the peak, and has {now} now"

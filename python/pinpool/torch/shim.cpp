@@ -72,8 +72,9 @@ class Active
     at::Stat requests, bytes;
 } active;
 
-std::mutex stats_mutex;   // guards the allocator's view of the pool's figures
-std::mutex filters_mutex; // guards the filters of the captures under way
+std::mutex stats_mutex;        // guards the allocator's view of the pool's figures
+std::mutex filters_mutex;      // guards the filters of the captures under way
+std::atomic<bool> used{false}; // until then, asking for figures must not make the pool
 
 void add(at::Stat &sum, const at::Stat &part)
 {
@@ -422,7 +423,6 @@ class Allocator final : public at::HostAllocator
 
     at::HostAllocator *const previous;
     const std::string options;
-    std::atomic<bool> used{false}; // until then, asking for figures must not make the pool
     std::atomic<int> captures{0};
     std::multimap<std::pair<unsigned long long, unsigned long long>,
                   std::function<bool(c10::Stream)>>
@@ -434,6 +434,11 @@ class Allocator final : public at::HostAllocator
 };
 
 } // namespace
+
+extern "C" int pinpool_torch_has_pinned()
+{
+    return used;
+}
 
 // The allocator is never destroyed, because tensors die until the very end of the process.
 extern "C" int pinpool_torch_install(const char *options)
