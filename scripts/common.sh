@@ -160,7 +160,9 @@ need_python_version() {
 need_environment() {
     environment=$cache_dir/$1
     python=$environment/bin/python
-    wanted=$(echo "$@" && cat "$source_dir"/python/requirements-dev.txt)
+    # Without the checkout's own path, so that all checkouts share the environment.
+    wanted=$(for word; do echo "${word#"$source_dir"}"; done &&
+        cat "$source_dir"/python/requirements-dev.txt)
     [ "$wanted" != "$(cat "$environment/installed" 2>/dev/null)" ] || ! "$python" -c '' || return 0
     echo "Installing Python packages in $environment" >&2
     "$2" -m venv --clear "$environment"

@@ -56,8 +56,8 @@ def test_a_framework_sees_the_same_on_the_fast_path(name, runner, libraries, tmp
     ours, said = seen_by_ranks([*runner, "-m", "pinpool.torch", "--report", SCRIPT, name], tmp_path)
     assert ours == stock and len(set(stock)) >= 6
     assert len({rank for rank, _ in stock}) == (2 if runner else 1)
-    fast = re.findall(r": (\d+) batch\w* \(.*\) on the fast path; waited", said)
-    assert sum(map(int, fast)) >= len(stock), said
+    fast = re.findall(r"(?:\((\d+) such\))?: (\d+) batch.* on the fast path; waited", said)
+    assert sum(int(loaders or 1) * int(batches) for loaders, batches in fast) >= len(stock), said
     assert all("never iterated" in why for why in re.findall("left alone: (.*)", said)), said
 
 
