@@ -160,7 +160,7 @@ def bench_images() -> None:
 def bench_columns() -> None:
     for size in (8, 32):
         rows = [{str(key): torch.rand(size * 32) for key in range(200)} for _ in range(16)]
-        times = compare(f"columns: 200 tensors of {size} KiB", rows, 8, 64, WORKERS)
+        times = compare(f"columns: 200 tensors of {size} KiB", rows, 8, 32, WORKERS)
         stock = times[STOCK].cpu
         judge_both("CPU time over stock's,", times[ON_DEVICE].cpu / stock, 0.5, 0.25)
         pinned = times[PINNED].cpu / stock

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 _HEADLINE = re.compile(r"^ +headline, (.+): ([\d.]+) against ([\d.]+) (\w+)$", re.MULTILINE)
 # The headlines that it shows, and their labels. Ties and losses belong here too.
 _SHOWN = {
-    "A step of accelerate": "A loader-bound step, accelerate",
+    "A step of accelerate": "A batch through accelerate",
     "A step of Trainer": "A loader-bound step, Trainer",
     "A step of timm": "A loader-bound step, timm",
     "A step of timm, bound by the GPU": "A GPU-bound step, ResNet-50",

@@ -70,7 +70,7 @@ class Jpegs(data.Dataset[Any]):
 
 
 class Tiny(torch.nn.Module):
-    """Its step takes next to no time, so the loader is the limit."""
+    """Its step takes about 2 ms, so the loader is the limit."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -93,10 +93,14 @@ def train(model: torch.nn.Module, loader: Iterable[Any], clock: Clock) -> None:
 
 
 def under_accelerate(clock: Clock) -> None:
+    """The loader alone, with a checksum for a loss: even Tiny's step takes longer than a batch."""
     from accelerate import Accelerator
 
-    images = Images(clock.steps, lambda image, label: (image, label))
-    train(Tiny(), Accelerator().prepare(data.DataLoader(images, BATCH, True, **WORKERS)), clock)
+    dataset = Images(clock.steps, lambda image, label: (image, label))
+    loader = Accelerator().prepare(data.DataLoader(dataset, BATCH, True, **WORKERS))
+    for _ in range(REPEATS + 1):
+        for images, _labels in loader:
+            clock.step(images.view(torch.int64).sum())
 
 
 def under_trainer(clock: Clock) -> None:

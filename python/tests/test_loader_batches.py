@@ -3,7 +3,9 @@
 import collections
 import ctypes
 import gc
+import os
 import random
+import re
 import time
 import weakref
 
@@ -15,7 +17,7 @@ from torch.utils import data
 import kinds
 import runtime
 import samples
-from pinpool.torch import DataLoader, _streams
+from pinpool.torch import DataLoader, _storage, _streams
 from runtime import MIB, stopped
 from samples import assert_same, bits
 
@@ -229,6 +231,60 @@ def test_with_no_workers_samples_are_stacked_straight_on_the_gpu(monkeypatch):
     stock = list(data.DataLoader(rows, 6))
     monkeypatch.setattr(torch, "stack", None)
     assert_same(list(DataLoader(rows, 6, device="cuda")), stock, "cuda")
+
+
+ODD_SAMPLES = {
+    "conjugate": torch.Tensor.conj,
+    "negated": torch._neg_view,
+    "transposed": torch.Tensor.t,
+    "shape": torch.Tensor.flatten,
+    "type": lambda sample: sample.view(torch.int64),
+    "gradient": torch.Tensor.requires_grad_,
+    "subclass": lambda sample: sample.as_subclass(samples.Tagged),
+    "sparse": torch.Tensor.to_sparse,
+    "nested": lambda sample: torch.nested.as_nested_tensor([sample]),
+    "meta": lambda sample: sample.to("meta"),
+    "array": torch.Tensor.numpy,
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("place", [0, 2])
+@pytest.mark.parametrize("change", ODD_SAMPLES.values(), ids=ODD_SAMPLES)
+def test_one_odd_sample_keeps_a_stack_from_being_copied_as_bytes(change, place):
+    rows = [torch.rand(4, 4, dtype=torch.complex64) for _ in range(3)]
+    assert _storage.are_plain_contiguous_and_alike(rows)
+    rows[place] = change(rows[place])
+    assert not _storage.are_plain_contiguous_and_alike(rows)
+
+
+class StockZeros:
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        assert torch.zeros is torch._C._VariableFunctions.zeros
+        return index
+
+
+def fill_zeros(indexes):
+    """Also gives whether huge pages were asked for."""
+    batch = torch.zeros((2, 20 * MIB), dtype=torch.uint8)
+    batch[1] += indexes[0]
+    assert torch.zeros(2, 3, requires_grad=True).is_leaf and torch.zeros(0, device="meta").is_meta
+    with open("/proc/self/smaps") as smaps:
+        mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", smaps.read(), re.M | re.S)
+    inside = batch[1].data_ptr()
+    return batch, any(int(a, 16) <= inside < int(b, 16) and " hg" in c for a, b, c in mappings)
+
+
+@pytest.mark.skipif(
+    not os.path.exists("/sys/kernel/mm/transparent_hugepage"), reason="needs huge pages"
+)
+def test_a_collate_fn_that_fills_large_zeros_gets_huge_pages_from_its_second_batch_on():
+    loader = DataLoader(StockZeros(), num_workers=1, collate_fn=fill_zeros, pin_memory=True)
+    seen = [(batch.amax(1).tolist(), batch.amin(1).tolist(), asked) for batch, asked in loader]
+    assert seen[1:] == [([0, index], [0, index], True) for index in (1, 2)]
 
 
 @with_and_without_workers

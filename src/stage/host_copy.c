@@ -5,7 +5,7 @@
 #include <pinpool/stage.h>
 #include <string.h>
 
-/* A smaller copy says little about memory's speed, and its target may well stay in a cache. */
+/* A smaller whole says little about memory's speed, and its target may well stay in a cache. */
 #define MIN_STREAMED MIB
 
 #ifdef __x86_64__
@@ -64,48 +64,48 @@ void pp_host_copy_by(enum copy_method method, char *to, const char *from, size_t
     memcpy(to + done, from + done, size - done);
 }
 
-static double cost_of(const struct copier *copier, enum copy_method method)
-{
-    return (double)LOAD_RELAXED(&copier->nanoseconds[method]) /
-           (double)(LOAD_RELAXED(&copier->bytes[method]) + 1);
-}
-
 enum copy_method pp_copier_choice(const struct copier *copier)
 {
     enum copy_method best = COPY_PLAINLY;
     for (enum copy_method method = best + 1; method < COPY_METHODS; method++)
-        best = cost_of(copier, method) < cost_of(copier, best) ? method : best;
+        if (LOAD_RELAXED(&copier->speeds[method]) > LOAD_RELAXED(&copier->speeds[best]))
+            best = method;
     return best;
+}
+
+/* The first round may fill fresh memory, whose page faults hide the difference. */
+static bool is_trial(unsigned round)
+{
+    return round == 0 || round % 64 == 2;
 }
 
 static void copy_by_fastest(struct copier *copier, char *to, const char *from, size_t size)
 {
-    if (LOAD_RELAXED(&copier->trials) >= COPY_TRIALS) {
+    unsigned count = copier->copies++;
+    if (!is_trial(count / COPIES_PER_ROUND)) {
         pp_host_copy_by(pp_copier_choice(copier), to, from, size);
         return;
     }
+    for (size_t i = 0; i < COPY_METHODS && count % COPIES_PER_ROUND == 0; i++)
+        copier->speeds[i] = 0;
     /* In runs, so that a slice mostly finds itself as the same method left it. */
-    enum copy_method method = (enum copy_method)(copier->trials++ / TRIALS_PER_RUN % COPY_METHODS);
+    enum copy_method method = (enum copy_method)(count / COPIES_PER_RUN % COPY_METHODS);
     int64_t started = pp_clock_now();
     pp_host_copy_by(method, to, from, size);
-    copier->nanoseconds[method] += (uint64_t)(pp_clock_now() - started);
-    copier->bytes[method] += size;
+    copier->speeds[method] += size * MICROSECOND / (uint64_t)(pp_clock_now() - started + 1);
 }
 
-void pp_host_copy(struct copier *copier, char *to, const char *from, size_t size)
+void pp_host_copy(struct copier *copier, char *to, const char *from, size_t size, size_t whole)
 {
-    if (size < MIN_STREAMED)
-        memcpy(to, from, size);
-    else
+    if (whole >= MIN_STREAMED && size >= PAGE_BYTES) /* a smaller one is too short to time */
         copy_by_fastest(copier, to, from, size);
+    else if (size > 0)
+        memcpy(to, from, size);
 }
 
-/* The caller says that the whole is large, so only a part that is too short to time is exempt. */
+/* The caller says that the whole is large. */
 void pinpool_host_copy(void *to, const void *from, size_t size)
 {
     static struct copier copier;
-    if (size >= PAGE_BYTES)
-        copy_by_fastest(&copier, to, from, size);
-    else if (size > 0)
-        memcpy(to, from, size);
+    pp_host_copy(&copier, to, from, size, SIZE_MAX);
 }

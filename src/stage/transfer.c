@@ -92,7 +92,7 @@ pinpool_status pp_transfer_fill_from_memory(struct transfer *transfer, char *sli
     FOR_EACH_PIECE_IN (piece, &transfer->pieces, *part) {
         struct part own = part_of(piece, *part);
         pp_host_copy(&transfer->device_state->to_slices, slice + (own.offset - part->offset),
-                     piece->host + (own.offset - piece->offset), own.size);
+                     piece->host + (own.offset - piece->offset), own.size, part->size);
     }
     return PINPOOL_OK;
 }
@@ -103,7 +103,7 @@ static void empty_into_memory(struct transfer *transfer, const char *slice, stru
         struct part own = part_of(piece, part);
         pp_host_copy(&transfer->device_state->from_slices,
                      piece->host + (own.offset - piece->offset), slice + (own.offset - part.offset),
-                     own.size);
+                     own.size, part.size);
     }
 }
 

@@ -36,27 +36,46 @@ TEST_EACH(a_method_copies_whole_pages_and_what_is_left, methods)
 TEST(a_fill_is_right_during_its_trials_and_after_them)
 {
     char *to = memset(new_bytes(MIB, 0), 0, MIB);
-    for (int i = 0; i < COPY_TRIALS + 10; i++) {
+    for (int i = 0; i < COPIES_PER_ROUND + 10; i++) {
         char from[2 * PAGE_BYTES];
         size_t size = i % 64 ? PAGE_BYTES + (size_t)i : (size_t)i;
         pinpool_host_copy(to + 1, memset(from, i % 100 + 1, size), size);
         REQUIRE(memcmp(to + 1, from, size) == 0 && to[0] == 0);
     }
-    ck_assert_int_eq(to[1 + PAGE_BYTES + COPY_TRIALS + 9], 0);
+    ck_assert_int_eq(to[1 + PAGE_BYTES + COPIES_PER_ROUND + 9], 0);
 }
 
-TEST(every_method_is_tried_and_the_fastest_is_kept)
+static void copy_a_round(struct copier *copier, size_t whole)
+{
+    char from[PAGE_BYTES] = {1}, to[PAGE_BYTES] = {0};
+    for (int i = 0; i < COPIES_PER_ROUND; i++)
+        pp_host_copy(copier, to, from, sizeof to, whole);
+    ck_assert_int_eq(to[0], 1);
+}
+
+TEST(every_method_is_tried_on_the_pieces_of_a_large_whole_and_the_fastest_is_kept)
 {
     struct copier copier = {0};
-    char *to = new_bytes(MIB, 0);
-    const char *from = new_bytes(MIB, 1);
-    for (int i = 0; i < COPY_TRIALS + 10; i++)
-        pp_host_copy(&copier, to, from, MIB);
-    ck_assert(memcmp(to, from, MIB) == 0);
+    copy_a_round(&copier, MIB - 1);
+    ck_assert_uint_eq(copier.copies, 0);
+    copy_a_round(&copier, MIB);
+    for (size_t i = 0; i < ARRAY_LENGTH(methods); i++)
+        ck_assert_uint_gt(copier.speeds[methods[i]], 0);
     for (size_t i = 0; i < ARRAY_LENGTH(methods); i++) {
-        ck_assert_uint_eq(copier.bytes[methods[i]], COPY_TRIALS / COPY_METHODS * MIB);
         for (size_t other = 0; other < ARRAY_LENGTH(methods); other++)
-            copier.nanoseconds[methods[other]] = other == i ? 1 : 2;
+            copier.speeds[methods[other]] = other == i ? 2 : 1;
         ck_assert_int_eq(pp_copier_choice(&copier), methods[i]);
     }
+}
+
+TEST(a_wrong_first_choice_does_not_last)
+{
+    const uint64_t impossible = UINT64_MAX / 2;
+    struct copier copier = {0};
+    copy_a_round(&copier, MIB);
+    copier.speeds[COPY_PLAINLY] = impossible;
+    copy_a_round(&copier, MIB);
+    ck_assert_uint_eq(copier.speeds[COPY_PLAINLY], impossible);
+    copy_a_round(&copier, MIB);
+    ck_assert_uint_lt(copier.speeds[COPY_PLAINLY], impossible);
 }

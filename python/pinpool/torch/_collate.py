@@ -24,16 +24,7 @@ def _are_large_and_alike(samples: Sequence[Tensor], least: int = _MIN_LARGE_BYTE
     first = samples[0]
     if type(first) is not Tensor or first.numel() * first.itemsize * len(samples) < least:
         return False
-
-    def is_like_first(sample: Tensor) -> bool:
-        return (
-            _storage.is_plain(sample)
-            and sample.dtype is first.dtype
-            and sample.shape == first.shape
-            and sample.is_contiguous()
-        )
-
-    return isinstance(samples, list | tuple) and all(map(is_like_first, samples))
+    return isinstance(samples, list | tuple) and _storage.are_plain_contiguous_and_alike(samples)
 
 
 def _has_stock_stacking() -> bool:

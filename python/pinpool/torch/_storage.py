@@ -4,11 +4,16 @@ share_memory_, and so any multiprocessing queue, moves a storage to new memory a
 from under its NumPy views. The stock loader's batches are shared already, and never move.
 """
 
+from collections.abc import Sequence
+from operator import attrgetter
+
 import torch
 
 from pinpool import _native
 
 _MIN_DIRECT_BYTES = 64 << 10
+_NAMES = ["names"] if hasattr(torch.Tensor, "names") else []
+_traits = attrgetter("dtype", "shape", "is_cpu", "layout", "requires_grad", *_NAMES)
 
 
 def has_plain_data(tensor: torch.Tensor) -> bool:
@@ -27,6 +32,19 @@ def has_plain_data(tensor: torch.Tensor) -> bool:
 
 def is_plain(thing: object) -> bool:
     return type(thing) is torch.Tensor and has_plain_data(thing)
+
+
+def are_plain_contiguous_and_alike(tensors: Sequence[torch.Tensor]) -> bool:
+    """A pass for each question takes half the time of is_plain for each tensor."""
+    kind = torch.Tensor
+    return (
+        {*map(type, tensors)} == {kind}
+        and has_plain_data(tensors[0])
+        and not any(map(attrgetter("is_nested"), tensors))  # which have no shape
+        and [*map(_traits, tensors)].count(_traits(tensors[0])) == len(tensors)
+        and not (any(map(kind.is_conj, tensors)) or any(map(kind.is_neg, tensors)))
+        and all(map(kind.is_contiguous, tensors))
+    )
 
 
 def plain_view(tensor: torch.Tensor) -> torch.Tensor:

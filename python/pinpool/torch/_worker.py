@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pinpool.torch import _collate, _storage
+from pinpool.torch import _collate, _huge_pages, _storage
 from pinpool.torch._channel import Producer
 from pinpool.torch._format import MIN_BLOCK_BYTES, Ticket
 from pinpool.torch._packing import FindLeaves, Packing
@@ -26,6 +26,7 @@ class Worker:
         self._packing: Packing | None = None
         self._thread = 0
         self._collates_into_channel = True
+        self._wants_huge_pages = False
 
     def start(self, worker_id: int) -> None:
         self._results.leave_with_the_trainer()
@@ -50,11 +51,14 @@ class Worker:
         # A collate_fn that keeps or transforms what it stacks would only take room twice.
         if 2 * packing.copied_bytes > packing.allocated_bytes:
             self._collates_into_channel = False
+        self._wants_huge_pages = packing.largest_copy >= _huge_pages.MIN_BYTES
         return ticket
 
     def _collate_into(self, packing: Packing, samples: Any) -> Any:
         self._packing = packing if self._collates_into_channel else None
         try:
+            if self._wants_huge_pages:
+                return _huge_pages.collate_on_huge_pages(self._collate, samples)
             return self._collate(samples)
         finally:
             self._packing = None
