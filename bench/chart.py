@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 _HEADLINE = re.compile(r"^ +headline, (.+): ([\d.]+) against ([\d.]+) (\w+)$", re.MULTILINE)
 # The headlines that it shows, and their labels. Ties and losses belong here too.
 _SHOWN = {
-    "A step of accelerate": "A batch through accelerate",
+    "A step of accelerate": "A loader-bound step, accelerate",
     "A step of Trainer": "A loader-bound step, Trainer",
     "A step of timm": "A loader-bound step, timm",
     "A step of timm, bound by the GPU": "A GPU-bound step, ResNet-50",
@@ -18,27 +18,30 @@ _SHOWN = {
     "Loading TinyLlama's shapes": "Loading a 2.2 GB model",
     "Pinned for a snapshot of TinyLlama's shapes": "Pinned for its snapshot",
     "Pinned by a loader, log-normal": "Pinned by a loader, uneven batches",
+    "Pinned by a loader, outlying": "Pinned by a loader, one huge batch",
     "Pinned by a loader, even": "Pinned by a loader, even batches",
 }
 _BAR = 0.38
+_Row = tuple[float, float, str]  # pinpool's figure, PyTorch's, and their unit
 
 
-def read_headlines(log: str) -> list[tuple[float, float, str]]:
-    """Gives pinpool's figure, PyTorch's and their unit, for each one shown. A rerun's counts."""
+def read_headlines(log: str) -> dict[str, _Row]:
+    """By their labels. Of a benchmark that ran twice, the last run counts."""
     found = {
         what: (float(ours), float(stock), unit)
         for what, ours, stock, unit in _HEADLINE.findall(log)
     }
     if missing := [what for what in _SHOWN if what not in found]:
-        sys.exit(f"The log lacks these headlines of bench/run: {'; '.join(missing)}")
-    return [found[what] for what in _SHOWN]
+        print(f"The log lacks these headlines: {'; '.join(missing)}", file=sys.stderr)
+    return {label: found[what] for what, label in _SHOWN.items() if what in found} or sys.exit(1)
 
 
 def rounded(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
 
-def draw(rows: list[tuple[float, float, str]]) -> Figure:
+def draw(headlines: dict[str, _Row]) -> Figure:
+    rows = [*headlines.values()]
     figure = Figure((8, 0.9 + 0.48 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for name, column, colour in (("PyTorch", 1, "#b4b4b4"), ("pinpool", 0, "#2166ac")):
@@ -52,7 +55,7 @@ def draw(rows: list[tuple[float, float, str]]) -> Figure:
         )
         labels = [f"{rounded(value)} {row[2]}" for value, row in zip(values, rows, strict=True)]
         axes.bar_label(bars, labels, padding=4, fontsize=9)
-    axes.set_yticks(range(len(rows)), _SHOWN.values())
+    axes.set_yticks(range(len(rows)), [*headlines])
     axes.set(xticks=[], xlim=(0, 1.17), ylim=(len(rows) - 0.5, -0.5))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)

@@ -92,7 +92,7 @@ def footprint(workload: Workload, seed: int) -> tuple[float, float]:
 def start(contender: str) -> None:
     if not contender.startswith(PEER):
         pinpool.torch.install(source=contender)
-    torch.zeros(1, device="cuda")
+    torch.zeros(1).cuda()
 
 
 @contextmanager

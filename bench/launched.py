@@ -8,7 +8,8 @@ from pathlib import Path
 
 from judging import headline, judge, run_named
 
-_MUSTS = {"accelerate": 8, "Trainer": 3, "timm": 4}
+# Even the shortest step takes longer than an eighth of the stock loader's time for a batch.
+_MUSTS = {"accelerate, with no model": 8, "Trainer": 3, "timm": 4}
 
 
 def run(script: str, *launcher: str) -> tuple[float, list[float]]:
@@ -34,6 +35,8 @@ if __name__ == "__main__":
     run_named(
         {
             "trainer": lambda: compare(*_MUSTS),
-            "trainer-bound": lambda: compare("timm, bound by the GPU", "timm, bound by decoding"),
+            "trainer-bound": lambda: compare(
+                "timm, bound by decoding", "timm, bound by the GPU", "accelerate"
+            ),
         }
     )

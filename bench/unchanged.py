@@ -70,7 +70,7 @@ class Jpegs(data.Dataset[Any]):
 
 
 class Tiny(torch.nn.Module):
-    """Its step takes about 2 ms, so the loader is the limit."""
+    """Its step is as short as a step can be."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -92,15 +92,17 @@ def train(model: torch.nn.Module, loader: Iterable[Any], clock: Clock) -> None:
             clock.step(loss)
 
 
-def under_accelerate(clock: Clock) -> None:
-    """The loader alone, with a checksum for a loss: even Tiny's step takes longer than a batch."""
+def under_accelerate(clock: Clock, *, trains: bool = True) -> None:
     from accelerate import Accelerator
 
     dataset = Images(clock.steps, lambda image, label: (image, label))
     loader = Accelerator().prepare(data.DataLoader(dataset, BATCH, True, **WORKERS))
+    if trains:
+        train(Tiny(), loader, clock)
+        return
     for _ in range(REPEATS + 1):
         for images, _labels in loader:
-            clock.step(images.view(torch.int64).sum())
+            clock.step(images.view(torch.int64).sum())  # a checksum stands for the loss
 
 
 def under_trainer(clock: Clock) -> None:
@@ -140,6 +142,7 @@ def under_timm(clock: Clock, model: str | None = None, *, decodes: bool = False)
 
 
 SCRIPTS: dict[str, tuple[int, Callable[[Clock], None]]] = {
+    "accelerate, with no model": (128, lambda clock: under_accelerate(clock, trains=False)),
     "accelerate": (128, under_accelerate),
     "Trainer": (128, under_trainer),
     "timm": (128, under_timm),

@@ -3,9 +3,7 @@
 import collections
 import ctypes
 import gc
-import os
 import random
-import re
 import time
 import weakref
 
@@ -260,31 +258,41 @@ def test_one_odd_sample_keeps_a_stack_from_being_copied_as_bytes(change, place):
 
 class StockZeros:
     def __len__(self):
-        return 3
+        return 12
 
     def __getitem__(self, index):
         assert torch.zeros is torch._C._VariableFunctions.zeros
         return index
 
 
-def fill_zeros(indexes):
-    """Also gives whether huge pages were asked for."""
-    batch = torch.zeros((2, 20 * MIB), dtype=torch.uint8)
-    batch[1] += indexes[0]
-    assert torch.zeros(2, 3, requires_grad=True).is_leaf and torch.zeros(0, device="meta").is_meta
-    with open("/proc/self/smaps") as smaps:
-        mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", smaps.read(), re.M | re.S)
-    inside = batch[1].data_ptr()
-    return batch, any(int(a, 16) <= inside < int(b, 16) and " hg" in c for a, b, c in mappings)
+class FillZeros:
+    """Like timm's. It also gives whether its batch lies in the channel."""
+
+    def __init__(self, habit):
+        self.habit, self.kept = habit, []
+
+    def __call__(self, indexes):
+        batch = torch.zeros((4, MIB), dtype=torch.int16)
+        batch[indexes[0] % 4] += indexes[0] + 1
+        assert torch.zeros(2 * MIB, requires_grad=True).is_leaf
+        assert torch.zeros(2 * MIB, device="meta").is_meta
+        torch.zeros(3 * MIB).resize_(4 * MIB)
+        is_in_channel = not batch.untyped_storage().resizable()
+        if self.habit == "keeps":
+            self.kept.append(batch)
+            batch += self.kept[len(self.kept) // 2]
+        return batch * 2 if self.habit == "transforms" else batch, is_in_channel
 
 
-@pytest.mark.skipif(
-    not os.path.exists("/sys/kernel/mm/transparent_hugepage"), reason="needs huge pages"
-)
-def test_a_collate_fn_that_fills_large_zeros_gets_huge_pages_from_its_second_batch_on():
-    loader = DataLoader(StockZeros(), num_workers=1, collate_fn=fill_zeros, pin_memory=True)
-    seen = [(batch.amax(1).tolist(), batch.amin(1).tolist(), asked) for batch, asked in loader]
-    assert seen[1:] == [([0, index], [0, index], True) for index in (1, 2)]
+@pytest.mark.parametrize("habit", ["returns", "keeps", "transforms"])
+def test_zeros_that_become_the_batch_are_made_in_the_channel(habit):
+    arguments = {"num_workers": 1, "collate_fn": FillZeros(habit), "pin_memory": True}
+    loaders = [kind(StockZeros(), **arguments) for kind in (DataLoader, data.DataLoader)]
+    places = []
+    for (batch, is_in_channel), (stock, _) in zip(*loaders, strict=True):
+        assert batch.equal(stock)
+        places.append(is_in_channel)
+    assert places == [False, True] + [habit == "returns"] * 10
 
 
 @with_and_without_workers

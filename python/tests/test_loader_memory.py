@@ -177,6 +177,8 @@ def run_with(conf, program, **variables):
 
 @pytest.mark.parametrize("install", ["", "pinpool.torch.install()"])
 def test_a_budget_too_small_for_the_prefetch_only_slows_loaders_down(install):
+    if install and torch.__version__ < "2.8":
+        pytest.skip("install() needs a later PyTorch")
     output = run_with("max_pinned=48M", f"""
         {install}
         rows = [(Filled([9 * MIB] * 30)[index], index) for index in range(30)]

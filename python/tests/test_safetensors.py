@@ -133,7 +133,7 @@ DAMAGED = [
 def test_a_damaged_file_is_refused_before_any_allocation(tmp_path, monkeypatch, content, cause):
     path = tmp_path / "model.safetensors"
     path.write_bytes(content)
-    with pytest.raises((SafetensorError, RuntimeError)):
+    with pytest.raises((SafetensorError, RuntimeError, AttributeError)):  # the last for a dtype
         load_file(path)
     monkeypatch.delattr(torch, "empty")
     with pytest.raises(pinpool.InvalidError, match=f"^{path}: .*{cause}"):

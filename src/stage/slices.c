@@ -15,11 +15,16 @@ static size_t unused_budget(pinpool_pool *pool)
                 counts[COUNT_LIVE_BYTES] + counts[COUNT_PENDING_BYTES] + counts[COUNT_HELD_BYTES]);
 }
 
-/* Smaller slices for a smaller transfer, so that every worker has two, and for a tighter budget. */
+/*
+ * Smaller slices for a smaller transfer, so that every worker has two, and for a tighter budget.
+ * A worker's share is a whole number of them, or most workers would idle during the last turn.
+ */
 static size_t slice_size_for(pinpool_pool *pool, size_t bytes)
 {
-    size_t size = min_size(bytes / pool->settings.stage_threads, unused_budget(pool) / 2);
-    size = min_size(max_size(size / SLICES_PER_WORKER, MIN_SLICE), pool->settings.stage_slice);
+    size_t share = bytes / pool->settings.stage_threads, most = pool->settings.stage_slice;
+    size_t turns = max_size((share + most - 1) / most, SLICES_PER_WORKER);
+    size_t size = min_size(share / turns, unused_budget(pool) / 2 / SLICES_PER_WORKER);
+    size = min_size(max_size(size, MIN_SLICE), most);
     size = min_size(size, backing_own_budget(&pool->backing) / 2 / SLICES_PER_WORKER);
     return max_size(min_size(round_down(size, PAGE_BYTES), round_up(bytes, PAGE_BYTES)),
                     PAGE_BYTES);

@@ -1,4 +1,4 @@
-"""default_collate's stacking of tensors, into memory of our choice."""
+"""Collating into memory of our choice."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -60,6 +60,29 @@ def redirect_shared_memory(allocate: Callable[[int], torch.UntypedStorage]) -> N
     torch.UntypedStorage._new_shared = staticmethod(new_storage)  # type: ignore[method-assign]
     if _has_stock_stacking():
         stock.default_collate_fn_map[Tensor] = stack
+
+
+def with_zeros_redirected(
+    collate: Callable[[], Any], size: int, allocate: Callable[[int], torch.UntypedStorage]
+) -> Any:
+    """For a collate_fn that fills torch.zeros, as timm's does, and has made a tensor of that size.
+
+    Other zeros may be temporaries, or be resized. A TorchFunctionMode would slow every call down.
+    """
+    stock_zeros = torch.zeros
+
+    def zeros(*shape: Any, **options: Any) -> Any:
+        if options.keys() <= {"dtype", "device"}:
+            like = torch.empty(*shape, **options)
+            if _storage.is_plain(like) and like.nbytes == size:
+                return _storage.tensor_on(allocate(size), like.dtype, like.shape).zero_()
+        return stock_zeros(*shape, **options)
+
+    try:
+        torch.zeros = zeros
+        return collate()
+    finally:
+        torch.zeros = stock_zeros
 
 
 def _collate_with(stack: Callable[..., Any], samples: list[Any]) -> Any:

@@ -2,15 +2,18 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from pinpool.torch import _collate, _huge_pages, _storage
+from pinpool.torch import _collate, _storage
 from pinpool.torch._channel import Producer
 from pinpool.torch._format import MIN_BLOCK_BYTES, Ticket
 from pinpool.torch._packing import FindLeaves, Packing
 from pinpool.torch._results import Results
+
+_MIN_REDIRECTED_BYTES = 4 << 20
 
 
 class Worker:
@@ -26,7 +29,7 @@ class Worker:
         self._packing: Packing | None = None
         self._thread = 0
         self._collates_into_channel = True
-        self._wants_huge_pages = False
+        self._largest_copy = 0
 
     def start(self, worker_id: int) -> None:
         self._results.leave_with_the_trainer()
@@ -51,14 +54,15 @@ class Worker:
         # A collate_fn that keeps or transforms what it stacks would only take room twice.
         if 2 * packing.copied_bytes > packing.allocated_bytes:
             self._collates_into_channel = False
-        self._wants_huge_pages = packing.largest_copy >= _huge_pages.MIN_BYTES
+        self._largest_copy = max(self._largest_copy, packing.largest_copy)
         return ticket
 
     def _collate_into(self, packing: Packing, samples: Any) -> Any:
         self._packing = packing if self._collates_into_channel else None
         try:
-            if self._wants_huge_pages:
-                return _huge_pages.collate_on_huge_pages(self._collate, samples)
+            if self._packing and self._largest_copy >= _MIN_REDIRECTED_BYTES:
+                collate = partial(self._collate, samples)
+                return _collate.with_zeros_redirected(collate, self._largest_copy, self._allocate)
             return self._collate(samples)
         finally:
             self._packing = None
