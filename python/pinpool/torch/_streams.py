@@ -130,7 +130,7 @@ class Pacer:
                 break
             else:
                 start = time.monotonic()
-                time.sleep(0.00005)
+                time.sleep(min(0.00005 + waited / 8, 0.001))  # the GPU has other batches meanwhile
                 waited += (slept := time.monotonic() - start)
                 self._waited += slept
         return waited
