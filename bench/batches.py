@@ -2,6 +2,7 @@
 
 import gc
 import random
+import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -137,11 +138,27 @@ def seconds_for_pinned_copy() -> float:
     return seconds
 
 
+def timed_collate(samples: list[Any]) -> tuple[Any, float]:
+    begun = time.perf_counter()
+    return data.default_collate(samples), time.perf_counter() - begun
+
+
+def seconds_to_stack() -> float:
+    """In one worker, while the others do the same. It shows what the host's memory allows."""
+    order = data.RandomSampler(images(), replacement=True, num_samples=512 * BATCH)
+    loader = LOADERS[ON_DEVICE](
+        images(), BATCH, sampler=order, num_workers=WORKERS, collate_fn=timed_collate
+    )
+    return statistics.median([float(seconds) for _, seconds in loader][256:])
+
+
 def bench_images() -> None:
     from torchvision import tv_tensors
 
     plain = compare("images-8: 38 MB of uint8", images(), BATCH, 128, WORKERS)[ON_DEVICE].wall
     judge_both("of the pinned rate,", seconds_for_pinned_copy() / plain, 0.75, 0.9)
+    stacking = seconds_to_stack() * 1e3
+    print(f"  a worker stacks a batch in {stacking:.1f} ms, which allows {stacking / WORKERS:.2f}")
     pictures = [tv_tensors.Image(image) for image in images()]
     subclass = compare("subclass: tv_tensors.Image", pictures, BATCH, 128, WORKERS)[ON_DEVICE].wall
     judge_both("over a plain batch's time,", subclass / plain, 2, 1.1)
