@@ -122,12 +122,14 @@ def test_batches_go_to_the_named_gpu_whichever_is_current():
 
 @pytest.mark.simulator(TWO_GPUS)
 def test_a_copy_to_another_gpu_keeps_its_bytes():
-    copies = torch.zeros(60, 1 << 16).to("cuda:1")
+    """Not on that GPU's current stream: the loader's pacing would hide a missing record."""
+    copies, stream = torch.zeros(60, 1 << 16).to("cuda:1"), torch.cuda.Stream(1)
     for index, batch in enumerate(numbered_loader(pin_memory=True)):
-        if index == 0:
-            with torch.cuda.device(1):
-                keep_busy(torch.cuda.current_stream(), 0.5)
-        copies[index].copy_(batch, non_blocking=True)
+        with torch.cuda.stream(stream):
+            if index == 0:
+                keep_busy(stream, 0.5)
+            copies[index].copy_(batch, non_blocking=True)
+    stream.synchronize()
     assert_numbered(copies)
 
 
