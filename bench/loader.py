@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torchvision
+from batches import timed_collate
 from judging import judge, medians, run_named
 from PIL import Image
 from torch.utils import data
@@ -93,11 +94,6 @@ def seconds_for_pinned_copy() -> float:
         return [(now() - begun) / 20]
 
     return medians({"": copy})[""][0]
-
-
-def timed_collate(samples: list[Any]) -> tuple[Any, float]:
-    begun = time.perf_counter()
-    return data.default_collate(samples), time.perf_counter() - begun
 
 
 def seconds_in_collate() -> float:

@@ -276,7 +276,7 @@ class FillZeros:
         batch[indexes[0] % 4] += indexes[0] + 1
         assert torch.zeros(2 * MIB, requires_grad=True).is_leaf
         assert torch.zeros(2 * MIB, device="meta").is_meta
-        torch.zeros(3 * MIB).resize_(4 * MIB)
+        torch.zeros(MIB // 2).resize_(4 * MIB)
         is_in_channel = not batch.untyped_storage().resizable()
         if self.habit == "keeps":
             self.kept.append(batch)
@@ -285,14 +285,27 @@ class FillZeros:
 
 
 @pytest.mark.parametrize("habit", ["returns", "keeps", "transforms"])
-def test_zeros_that_become_the_batch_are_made_in_the_channel(habit):
-    arguments = {"num_workers": 1, "collate_fn": FillZeros(habit), "pin_memory": True}
+def test_timms_zeros_are_made_in_the_channel(habit):
+    collate = FillZeros(habit)
+    collate.__module__ = "timm.data.loader"
+    arguments = {"num_workers": 1, "collate_fn": collate, "pin_memory": True}
     loaders = [kind(StockZeros(), **arguments) for kind in (DataLoader, data.DataLoader)]
     places = []
     for (batch, is_in_channel), (stock, _) in zip(*loaders, strict=True):
         assert batch.equal(stock)
         places.append(is_in_channel)
-    assert places == [False, True] + [habit == "returns"] * 10
+    assert places == [True] + [habit == "returns"] * 11
+
+
+def grow_late(indexes):
+    torch.zeros(3 * MIB).resize_(4 * MIB)
+    batch = torch.zeros(2 * MIB)
+    return batch.resize_(3 * MIB).zero_() if indexes[0] == 3 else batch
+
+
+def test_another_collate_fn_may_resize_its_zeros():
+    loader = DataLoader(range(5), num_workers=1, collate_fn=grow_late, pin_memory=True)
+    assert [len(batch) // MIB for batch in loader] == [2, 2, 2, 3, 2]
 
 
 @with_and_without_workers

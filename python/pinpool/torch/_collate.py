@@ -62,20 +62,22 @@ def redirect_shared_memory(allocate: Callable[[int], torch.UntypedStorage]) -> N
         stock.default_collate_fn_map[Tensor] = stack
 
 
-def with_zeros_redirected(
-    collate: Callable[[], Any], size: int, allocate: Callable[[int], torch.UntypedStorage]
-) -> Any:
-    """For a collate_fn that fills torch.zeros, as timm's does, and has made a tensor of that size.
+def is_timms(collate: object) -> bool:
+    """Those fill torch.zeros, and never resize it. Another collate_fn might, and would fail."""
+    return str(getattr(collate, "__module__", "")).startswith("timm.data.")
 
-    Other zeros may be temporaries, or be resized. A TorchFunctionMode would slow every call down.
-    """
+
+def with_zeros_redirected(
+    collate: Callable[[], Any], allocate: Callable[[int], torch.UntypedStorage]
+) -> Any:
+    """Large zeros take allocate's memory. A TorchFunctionMode would slow every call down."""
     stock_zeros = torch.zeros
 
     def zeros(*shape: Any, **options: Any) -> Any:
         if options.keys() <= {"dtype", "device"}:
             like = torch.empty(*shape, **options)
-            if _storage.is_plain(like) and like.nbytes == size:
-                return _storage.tensor_on(allocate(size), like.dtype, like.shape).zero_()
+            if _storage.is_plain(like) and like.nbytes >= _MIN_LARGE_BYTES:
+                return _storage.tensor_on(allocate(like.nbytes), like.dtype, like.shape).zero_()
         return stock_zeros(*shape, **options)
 
     try:

@@ -61,8 +61,9 @@ def _load_prebuilt() -> ctypes.CDLL:
     code = gzip.decompress((_PREBUILT / f"{_fingerprint()}.gz").read_bytes())
     # Some builds of Python lack os.memfd_create. It stays open, so that its path names no other.
     file = ctypes.CDLL(None).memfd_create(b"pinpool-shim", _MFD_CLOEXEC)
-    os.write(file, code)
-    return ctypes.CDLL(f"/proc/self/fd/{file}")
+    path = Path(f"/proc/self/fd/{file}")
+    path.write_bytes(code)  # all of it or an error, since loading a part would kill the process
+    return ctypes.CDLL(str(path))
 
 
 def _interfaces_to_try() -> list[int]:

@@ -136,7 +136,6 @@ class Packing:
         self._is_simple = self._has_repeats = False
         self.allocated_bytes = 0
         self.copied_bytes = 0  # in allocated blocks that had to stay behind
-        self.largest_copy = 0
 
     def allocate(self, size: int) -> torch.UntypedStorage:
         block = self._producer.take(size)
@@ -145,7 +144,6 @@ class Packing:
         return _storage.in_block(block)
 
     def _copy(self, address: int, size: int) -> int:
-        self.largest_copy = max(self.largest_copy, size)
         block = self._producer.take(size)
         _native.gather(block.address, [address], size)
         return block.address

@@ -13,8 +13,6 @@ from pinpool.torch._format import MIN_BLOCK_BYTES, Ticket
 from pinpool.torch._packing import FindLeaves, Packing
 from pinpool.torch._results import Results
 
-_MIN_REDIRECTED_BYTES = 4 << 20
-
 
 class Worker:
     def __init__(
@@ -29,7 +27,6 @@ class Worker:
         self._packing: Packing | None = None
         self._thread = 0
         self._collates_into_channel = True
-        self._largest_copy = 0
 
     def start(self, worker_id: int) -> None:
         self._results.leave_with_the_trainer()
@@ -54,15 +51,14 @@ class Worker:
         # A collate_fn that keeps or transforms what it stacks would only take room twice.
         if 2 * packing.copied_bytes > packing.allocated_bytes:
             self._collates_into_channel = False
-        self._largest_copy = max(self._largest_copy, packing.largest_copy)
         return ticket
 
     def _collate_into(self, packing: Packing, samples: Any) -> Any:
         self._packing = packing if self._collates_into_channel else None
         try:
-            if self._packing and self._largest_copy >= _MIN_REDIRECTED_BYTES:
+            if self._packing and _collate.is_timms(self._collate):
                 collate = partial(self._collate, samples)
-                return _collate.with_zeros_redirected(collate, self._largest_copy, self._allocate)
+                return _collate.with_zeros_redirected(collate, self._allocate)
             return self._collate(samples)
         finally:
             self._packing = None
