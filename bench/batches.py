@@ -19,6 +19,7 @@ import pinpool.torch
 
 MIB = 1 << 20
 BATCH, SHAPE, WORKERS = 256, (3, 224, 224), 8
+WARM_UP_SECONDS = 2
 STOCK, PINNED, ON_DEVICE = "stock, pin_memory=True", "pinpool, pin_memory=True", "pinpool, device"
 LOADERS: dict[str, Callable[..., Any]] = {
     STOCK: partial(data.DataLoader, pin_memory=True),
@@ -85,6 +86,18 @@ def time_epoch(loader: Any, step: Callable[[], None]) -> Times:
     return Times(wall, cpu, first)
 
 
+def warm_up(loader: Any, step: Callable[[], None]) -> float:
+    """Gives the wait for the first batch.
+
+    One epoch is too little: a forked worker reads each page at half speed the first time.
+    """
+    end = time.perf_counter() + WARM_UP_SECONDS
+    first = time_epoch(loader, step).first
+    while time.perf_counter() < end:
+        time_epoch(loader, step)
+    return first
+
+
 def compare(
     title: str,
     rows: Any,
@@ -98,7 +111,7 @@ def compare(
     order = data.RandomSampler(rows, replacement=True, num_samples=batches * (batch_size or 1))
     arguments.update(sampler=order, num_workers=workers, persistent_workers=workers > 0)
     loaders = {name: make(rows, batch_size, **arguments) for name, make in LOADERS.items()}
-    cold = {name: time_epoch(loader, step).first for name, loader in loaders.items()}
+    cold = {name: warm_up(loader, step) for name, loader in loaders.items()}
     figures = medians({name: partial(time_epoch, loader, step) for name, loader in loaders.items()})
     results = {name: Times(*row) for name, row in figures.items()}
     for name, times in results.items():
