@@ -152,14 +152,14 @@ class Uploader:
         return dict(zip(map(id, lent + others), made + self._upload(others), strict=True))
 
     def stack(self, samples: Sequence[Tensor]) -> Tensor:
-        """The samples are plain, contiguous and alike."""
+        """The samples are plain, contiguous, alike and not empty."""
         first, size = samples[0], samples[0].nbytes
 
         def make() -> tuple[list[Tensor], list[int]]:
             batch = torch.empty((len(samples), *first.shape), dtype=first.dtype, device=self.device)
-            base, copies = batch.data_ptr(), []
-            for index, sample in enumerate(samples):
-                copies += [base + index * size, sample.data_ptr(), size]
+            base, copies = batch.data_ptr(), [size] * (3 * len(samples))
+            copies[0::3] = range(base, base + batch.nbytes, size)
+            copies[1::3] = map(Tensor.data_ptr, samples)
             return [batch], copies
 
         return self.finish(self.start(make, is_async=False))[0]
