@@ -140,6 +140,9 @@ static void run_batches(void *shared, int thread)
             struct fixed_batch *own = &pipeline->fixed[2 * thread + turn % 2];
             CUDA(cudaEventSynchronize(own->copied));
             process(pipeline, own->data, left | 1, own->copied);
+        } else if (pipeline->stages == FILL) {
+            /* The pool would give one block again and again, which a large cache would hold. */
+            process(pipeline, pipeline->fixed[left % HOST_BATCHES].data, left | 1, NULL);
         } else {
             void *batch;
             POOL(pinpool_alloc_ex(pipeline->pool, BATCH, 0, PINPOOL_WAIT_FOREVER, &batch));
