@@ -13,7 +13,7 @@
 #include <stdint.h>
 
 #define PINPOOL_VERSION_MAJOR 1
-#define PINPOOL_VERSION_MINOR 0
+#define PINPOOL_VERSION_MINOR 1
 #define PINPOOL_VERSION_PATCH 0
 
 /* Values of timeout_ms, beside 0 (never wait) and a number of milliseconds. */
@@ -258,7 +258,7 @@ PINPOOL_API const char *pinpool_last_error(void);
 /* Lets an allocator built on a pool report its own failures through pinpool_last_error. */
 PINPOOL_API void pinpool_set_last_error(const char *message);
 
-/* Gives the running library's version, such as "1.0.0". */
+/* Gives the running library's version, such as "1.1.0". */
 PINPOOL_API const char *pinpool_version(void);
 
 /* Variants that take stream 0 as the calling thread's own stream. The macros below select them. */
