@@ -8,27 +8,16 @@
 #include <unistd.h>
 
 #define TOTAL (2048 * MIB)
-#define TINY (64 * KIB)
 
 static pinpool_pool *pool;
 static char *host;
 static char *pinned;
 static char *device;
 static int file;
-static cudaEvent_t duplicate_read;
 
 static void cuda_upload(size_t at, size_t size)
 {
     CUDA(cudaMemcpyAsync(device + at, host + at, size, cudaMemcpyHostToDevice, stream_number(0)));
-}
-
-/* The least that a tiny upload needs if it neither waits nor lets CUDA read the source late. */
-static void duplicated_upload(size_t at, size_t size)
-{
-    static char duplicate[TINY];
-    CUDA(cudaMemcpyAsync(device + at, memcpy(duplicate, host + at, size), size,
-                         cudaMemcpyHostToDevice, stream_number(0)));
-    CUDA(cudaEventRecord(duplicate_read, stream_number(0)));
 }
 
 static void cuda_download(size_t at, size_t size)
@@ -180,9 +169,6 @@ static double print_ratios(const char *name, size_t size)
     double up = time_ratio(staged_upload, cuda_upload, size);
     double down = time_ratio(staged_download, cuda_download, size);
     printf("%-8s %10zu bytes  upload %.2f  download %.2f\n", name, size, up, down);
-    if (size <= TINY && host != pinned)
-        printf("    a duplicate and an event, with no pinpool: %.2f\n",
-               time_ratio(duplicated_upload, cuda_upload, size));
     return up > down ? up : down;
 }
 
@@ -192,7 +178,6 @@ void bench_staging_sizes(void)
                                    4 * MIB, 8 * MIB, 12 * MIB, 16 * MIB,  64 * MIB};
     printf("\npinpool's time over cudaMemcpyAsync's\n");
     set_up();
-    CUDA(cudaEventCreateWithFlags(&duplicate_read, cudaEventDisableTiming));
     char *ordinary = host;
     double worst = 0;
     for (size_t i = 0; i < 2 * sizeof sizes / sizeof *sizes; i++) {
@@ -202,6 +187,5 @@ void bench_staging_sizes(void)
     }
     judge_at_most("the worst", worst, 1.1, 1.1);
     host = ordinary;
-    CUDA(cudaEventDestroy(duplicate_read));
     tear_down();
 }

@@ -90,16 +90,15 @@ static pinpool_status copy_one(const struct gpu_copies *copies, size_t i, gpu_st
         size, device);
 }
 
-/* It costs about as much as three single calls, and refuses the legacy stream. */
-static bool copy_as_batch(struct gpu_copies *copies, gpu_stream stream)
+/* The batch call came with CUDA 12.8, and refuses the legacy stream. */
+static bool copy_as_batch(struct gpu_copies *copies, enum source_order order, gpu_stream stream)
 {
-    if (!pp_driver_copy_batch || !copies->is_pinned || copies->count < 4 ||
-        pp_gpu_is_legacy_stream(stream))
+    if (!pp_driver_copy_batch || pp_gpu_is_legacy_stream(stream))
         return false;
     bool is_upload = copies->direction == GPU_TO_DEVICE;
     void *devices = copies->devices;
     void *hosts = copies->hosts;
-    struct copy_attributes attributes = {.source_order = READ_IN_STREAM_ORDER};
+    struct copy_attributes attributes = {.source_order = order};
     size_t failed;
     pp_lock_check_before_cuda_call();
     return pp_driver_copy_batch(is_upload ? devices : hosts, is_upload ? hosts : devices,
@@ -107,10 +106,18 @@ static bool copy_as_batch(struct gpu_copies *copies, gpu_stream stream)
                                 stream) == CUDA_SUCCESS;
 }
 
+bool pp_gpu_copy_reading_now(struct gpu_copies *copies, gpu_stream stream)
+{
+    return copy_as_batch(copies, READ_DURING_CALL, stream);
+}
+
 /* A copy may be made twice, so single calls follow a failed batch, and find what was wrong. */
 pinpool_status pp_gpu_copy(struct gpu_copies *copies, gpu_stream stream)
 {
-    copies->enqueued = copy_as_batch(copies, stream) ? copies->count : 0;
+    /* A batch of pinned memory costs about as much as three single calls. */
+    bool is_batched = copies->is_pinned && copies->count >= 4 &&
+                      copy_as_batch(copies, READ_IN_STREAM_ORDER, stream);
+    copies->enqueued = is_batched ? copies->count : 0;
     for (; copies->enqueued < copies->count; copies->enqueued++) {
         pinpool_status status = copy_one(copies, copies->enqueued, stream);
         if (status != PINPOOL_OK)

@@ -75,5 +75,10 @@ static inline void gpu_copies_add(struct gpu_copies *copies, uintptr_t device, v
 
 /* INVALID if CUDA refuses the addresses. */
 pinpool_status pp_gpu_copy(struct gpu_copies *copies, gpu_stream stream);
+/*
+ * Enqueues uploads whose sources CUDA has read when this returns. False if it cannot, as on an old
+ * driver or the legacy stream. CUDA does not check that the targets are device memory.
+ */
+bool pp_gpu_copy_reading_now(struct gpu_copies *copies, gpu_stream stream);
 
 #endif

@@ -64,7 +64,7 @@ extern CUresult (*pp_driver_stream_contexts)(CUstream, CUcontext *, void **green
 
 /* CUDA 12.8's CUmemcpyAttributes, which older headers lack. */
 struct copy_attributes {
-    enum { READ_IN_STREAM_ORDER = 1 } source_order;
+    enum source_order { READ_IN_STREAM_ORDER = 1, READ_DURING_CALL = 2 } source_order;
     int hints[4];
     unsigned flags;
 };

@@ -99,23 +99,34 @@ static pinpool_status route_all(struct routes *routes)
     return PINPOOL_OK;
 }
 
+static bool is_in_device_memory(const struct piece *piece)
+{
+    struct gpu_region region;
+    return pp_gpu_locate(piece->device, &region) == PINPOOL_OK &&
+           region.kind == GPU_MEMORY_DEVICE && gpu_region_has(&region, piece->device, piece->size);
+}
+
 /*
- * CUDA may read even ordinary memory after its call has returned. For a tiny upload, a private copy
- * of the source costs less than a wait. A failed record only holds that copy.
+ * CUDA may read even ordinary memory after its call has returned, unless it can be told not to.
+ * If not, a duplicate of a tiny source costs less than a wait. A failed record only holds that.
  */
-static bool send_duplicate(const struct routes *routes, gpu_stream stream, pinpool_status *status)
+static bool send_tiny(const struct routes *routes, gpu_stream stream, pinpool_status *status)
 {
     const struct transfer *transfer = routes->batch->transfer;
     const struct piece *piece = direct_piece(routes, 0);
-    bool is_tiny = routes->is_lone_ordinary && transfer->fill && piece->size <= MAX_TINY_UPLOAD;
-    pinpool_pool *scratch = is_tiny ? pp_staging_scratch(transfer->pool) : NULL;
-    void *duplicate;
-    if (!scratch || pinpool_alloc_ex(scratch, piece->size, 0, 0, &duplicate) != PINPOOL_OK)
+    if (!routes->is_lone_ordinary || !transfer->fill || piece->size > MAX_TINY_UPLOAD)
         return false;
     struct gpu_copies copies;
     gpu_copies_begin(&copies, GPU_TO_DEVICE, false);
-    gpu_copies_add(&copies, piece->device, memcpy(duplicate, piece->host, piece->size),
-                   piece->size);
+    gpu_copies_add(&copies, piece->device, piece->host, piece->size);
+    *status = PINPOOL_OK;
+    if (is_in_device_memory(piece) && pp_gpu_copy_reading_now(&copies, stream))
+        return true;
+    pinpool_pool *scratch = pp_staging_scratch(transfer->pool);
+    void *duplicate;
+    if (!scratch || pinpool_alloc_ex(scratch, piece->size, 0, 0, &duplicate) != PINPOOL_OK)
+        return false;
+    copies.hosts[0] = memcpy(duplicate, piece->host, piece->size);
     *status = pp_gpu_copy(&copies, stream);
     (void)(*status == PINPOOL_OK ? pinpool_free_async(duplicate, stream) : pinpool_free(duplicate));
     return true;
@@ -163,7 +174,7 @@ static pinpool_status record_direct(const struct routes *routes, gpu_stream stre
 static pinpool_status copy_directly(const struct routes *routes, gpu_stream stream)
 {
     pinpool_status status;
-    if (send_duplicate(routes, stream, &status))
+    if (send_tiny(routes, stream, &status))
         return status;
     status = enqueue_direct(routes, stream);
     pinpool_status ended = routes->batch->is_async ? record_direct(routes, stream) : PINPOOL_OK;

@@ -60,13 +60,12 @@ static int copy(struct op op, enum cudaMemcpyKind kind, cudaStream_t stream, boo
     bool is_prompt = (to == cudaMemoryTypeUnregistered || from == cudaMemoryTypeUnregistered) &&
                      !queue->capture && caller && dl_iterate_phdr(has_pytorchs_code, caller);
     waits |= is_prompt && to == cudaMemoryTypeUnregistered;
-    if (is_prompt && !waits) {
-        op.staged = memcpy(sim_calloc(op.size), op.from, op.size);
-        op.from = op.staged;
-    }
+    void *staged = is_prompt && !waits ? memcpy(sim_calloc(op.size), op.from, op.size) : NULL;
+    if (staged)
+        op.from = op.staged = staged;
     error = sim_submit(queue, op);
     if (error)
-        free(op.staged);
+        free(staged);
     return !error && waits ? sim_synchronize(queue) : error;
 }
 
@@ -90,6 +89,17 @@ static struct op copy_of(void *to, const void *from, size_t size)
 int sim_copy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t stream)
 {
     return copy(copy_of(to, from, size), kind, stream, false, NULL);
+}
+
+int sim_copy_reading_now(void *to, const void *from, size_t size, cudaStream_t stream)
+{
+    void *staged = memcpy(sim_calloc(size), from, size);
+    struct op op = copy_of(to, staged, size);
+    op.staged = staged;
+    int error = copy(op, cudaMemcpyDefault, stream, false, NULL);
+    if (error)
+        free(staged);
+    return error;
 }
 
 cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, enum cudaMemcpyKind kind,

@@ -290,14 +290,18 @@ static CUresult copy_to_host(void *to, CUdeviceptr from, size_t size, CUstream s
 static int copy_each(const CUdeviceptr *to, const CUdeviceptr *from, const size_t *sizes,
                      size_t count, const int *attributes, CUstream stream)
 {
-    enum { IN_STREAM_ORDER = 1 };
-    int error =
-        !stream || stream == CU_STREAM_LEGACY || count == 0 || *attributes != IN_STREAM_ORDER
-            ? cudaErrorInvalidValue
-            : 0;
-    while (!error && count-- > 0)
-        error = sim_copy(pointer_of(to[count]), pointer_of(from[count]), sizes[count],
-                         cudaMemcpyDefault, stream);
+    enum { IN_STREAM_ORDER = 1, DURING_CALL = 2 };
+    bool is_known = *attributes == IN_STREAM_ORDER || *attributes == DURING_CALL;
+    int error = !stream || stream == CU_STREAM_LEGACY || count == 0 || !is_known
+                    ? cudaErrorInvalidValue
+                    : 0;
+    while (!error && count-- > 0) {
+        void *target = pointer_of(to[count]);
+        const void *source = pointer_of(from[count]);
+        error = *attributes == DURING_CALL
+                    ? sim_copy_reading_now(target, source, sizes[count], stream)
+                    : sim_copy(target, source, sizes[count], cudaMemcpyDefault, stream);
+    }
     return error;
 }
 

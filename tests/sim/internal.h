@@ -175,6 +175,7 @@ int sim_stream_synchronize(cudaStream_t stream);
 
 int sim_copy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind,
              cudaStream_t stream);
+int sim_copy_reading_now(void *to, const void *from, size_t size, cudaStream_t stream);
 
 /* event.c */
 

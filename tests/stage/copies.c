@@ -103,23 +103,34 @@ TEST_EACH(a_download_follows_earlier_work_and_is_complete, sources)
     join_thread(resumer);
 }
 
-TEST(tiny_uploads_neither_wait_nor_need_the_budget)
+/* Only CUDA's batch call can be told to read a source at once, and it refuses the legacy stream. */
+static const struct {
+    size_t size;
+    bool is_legacy;
+} tiny[] = {{3001, false}, {64 * KIB, false}, {3001, true}};
+
+TEST_EACH(tiny_uploads_neither_wait_nor_need_the_budget, tiny)
 {
-    enum { COUNT = 20, SIZE = 3001 };
-    char source[SIZE];
+    enum { COUNT = 10 };
+    size_t size = tiny[_i].size;
+    char *source = new_bytes(size, 1);
     pinpool_pool *pool = new_staging_pool("max_pinned=2M");
-    char *device = new_device_memory(COUNT * SIZE);
+    char *device = new_device_memory(COUNT * size);
     new_block(pool, 2 * MIB);
-    cudaStream_t stream = new_stopped_stream();
-    for (int i = 0; i < COUNT; i++)
-        OK(pinpool_upload(pool, device + i * SIZE, memset(source, i, SIZE), SIZE, stream));
+    cudaStream_t stream = tiny[_i].is_legacy ? NULL : new_stream();
+    stop_stream(stream);
+    for (size_t i = 0; i < COUNT; i++)
+        OK(pinpool_upload(pool, device + i * size, memset(source, (int)i, size), size, stream));
     resume_and_finish(stream);
-    for (int i = 0; i < COUNT; i++)
-        ck_assert(device_bytes_are(device + i * SIZE, SIZE, i));
+    for (size_t i = 0; i < COUNT; i++)
+        ck_assert(device_bytes_are(device + i * size, size, (int)i));
 }
 
-TEST(tiny_uploads_run_only_so_far_ahead_of_their_stream)
+static const char *const drivers[] = {"12040", "12080"};
+
+TEST_EACH(many_tiny_uploads_behind_a_stopped_stream_all_arrive, drivers)
 {
+    setenv("PINPOOL_SIM_DRIVER", drivers[_i], 1);
     enum { COUNT = 200 };
     static char source[64 * KIB];
     pinpool_pool *pool = new_staging_pool(NULL);
@@ -362,6 +373,9 @@ TEST(bad_arguments_are_refused)
         EXPECT(PINPOOL_ERR_INVALID, pinpool_upload(pool, host, host, size, NULL));
         EXPECT(PINPOOL_ERR_INVALID, pinpool_download(pool, device, host, size, NULL));
     }
+    cudaStream_t stream = new_stream();
+    EXPECT(PINPOOL_ERR_INVALID, pinpool_upload(pool, host + 8, host, 8, stream));
+    EXPECT(PINPOOL_ERR_INVALID, pinpool_upload(pool, device + 8 * MIB - 4, host, 8, stream));
     CUDA(cudaGetLastError());
     expect_round_trip(pool, 5 * MIB, 0, NULL);
     run_in_child(upload_in_child, pool);
