@@ -219,6 +219,7 @@ def test_many_small_tensors_go_in_one_copy(workers, container, monkeypatch):
         calls.append(calls_on_this_thread() - before)
 
     monkeypatch.setattr(runtime.pinpool._native, "upload_batch", counted)
+    gc.collect()  # or other tests' garbage may make its CUDA calls during the count
     batch = first_of(DataLoader, collate, workers, device="cuda")
     assert len(calls) == 1 and 0 < calls[0] < 50
     assert [column.cpu().unique().item() for column in batch.values()] == list(range(200))
