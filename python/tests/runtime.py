@@ -127,6 +127,25 @@ class DeviceArray:
         return host.raw
 
 
+def _read_each(folder, read):
+    """Another thread may close a file, or end, between the listing and the reading."""
+    found = []
+    for entry in Path("/proc/self", folder).iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            found.append(read(entry))
+    return found
+
+
+def open_files():
+    """Each descriptor's file name and status."""
+    return _read_each("fd", lambda link: (os.readlink(link), link.stat()))
+
+
+def thread_names():
+    """By the threads' ids."""
+    return dict(_read_each("task", lambda task: (int(task.name), (task / "comm").read_text())))
+
+
 def eventually(condition):
     deadline = time.monotonic() + 20
     while not condition():

@@ -16,7 +16,7 @@ import torch
 import pinpool
 import samples
 from pinpool.torch import DataLoader
-from runtime import MIB, eventually, run_python
+from runtime import MIB, eventually, open_files, run_python, thread_names
 from samples import Made, channel_of
 
 pytestmark = pytest.mark.filterwarnings("error::pinpool.torch.FallbackWarning")
@@ -28,12 +28,11 @@ def long(value):
 
 def footprint():
     gc.collect()
-    descriptors = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
-    threads = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
+    names = [*(name for name, _ in open_files()), *thread_names().values()]
     stats = pinpool.default_pool().stats()
     return (
         multiprocessing.active_children(),
-        sum("pinpool-channel" in name for name in descriptors + threads),
+        sum("pinpool-channel" in name for name in names),
         Path("/proc/self/maps").read_text().count("pinpool-channel"),
         stats.pinned_bytes - stats.cached_bytes,
     )

@@ -6,7 +6,6 @@ import random
 import subprocess
 import textwrap
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from torch.utils import data
 import pinpool
 import samples
 from pinpool.torch import DataLoader, FallbackWarning
-from runtime import KIB, MIB, keep_busy, run_python
+from runtime import KIB, MIB, keep_busy, open_files, run_python
 from samples import Filled, Made, is_filled
 
 pytestmark = pytest.mark.filterwarnings("error::pinpool.torch.FallbackWarning")
@@ -40,9 +39,7 @@ def peak_pinned():
 
 
 def shared_bytes():
-    links = Path("/proc/self/fd").iterdir()
-    files = [link for link in links if "pinpool-channel" in os.path.realpath(link)]
-    return sum(file.stat().st_blocks * 512 for file in files)
+    return sum(file.st_blocks * 512 for name, file in open_files() if "pinpool-channel" in name)
 
 
 def bound(sizes, under_way, factor=1.5):

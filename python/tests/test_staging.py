@@ -169,11 +169,10 @@ def test_openmps_binding_leaves_staging_its_threads_and_taskset_does_not(confine
         import os
         allowed = sorted(os.sched_getaffinity(0))[: {1 if confined else 2}]
         os.sched_setaffinity(0, allowed)
-        import pathlib, pinpool, runtime, torch
+        import pinpool, runtime, torch
         assert len(os.sched_getaffinity(0)) == 1
         pinpool.default_pool().upload(runtime.DeviceArray(16 << 20), bytes(16 << 20))
-        tasks = pathlib.Path("/proc/self/task").iterdir()
-        helpers = [int(t.name) for t in tasks if "pinpool-copy" in (t / "comm").read_text()]
+        helpers = [id for id, name in runtime.thread_names().items() if "pinpool-copy" in name]
         print([sorted(os.sched_getaffinity(helper)) == allowed for helper in helpers])
         assert len(os.sched_getaffinity(0)) == 1
     """
