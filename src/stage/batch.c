@@ -107,8 +107,9 @@ static bool is_in_device_memory(const struct piece *piece)
 }
 
 /*
- * CUDA may read even ordinary memory after its call has returned, unless it can be told not to.
- * If not, a duplicate of a tiny source costs less than a wait. A failed record only holds that.
+ * CUDA may read even ordinary memory after its call has returned. Where it cannot be told to read
+ * at once, it gets a duplicate of a tiny source, which costs less than a wait. If recording fails,
+ * the duplicate is never reused, so the upload is still right.
  */
 static bool send_tiny(const struct routes *routes, gpu_stream stream, pinpool_status *status)
 {

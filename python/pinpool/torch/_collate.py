@@ -63,7 +63,7 @@ def redirect_shared_memory(allocate: Callable[[int], torch.UntypedStorage]) -> N
 
 
 def is_timms(collate: object) -> bool:
-    """Those fill torch.zeros, and never resize it. Another collate_fn might, and would fail."""
+    """timm's functions fill torch.zeros. Others might resize it, which a block cannot do."""
     return str(getattr(collate, "__module__", "")).startswith("timm.data.")
 
 
