@@ -1,6 +1,7 @@
 """Compiles the shim for every release of PyTorch that install() supports.
 
 Usage: prebuild_shims.py COMPILER HEADERS OUTPUT. The releases' headers are kept in HEADERS.
+UV names the program uv, which finds their wheels.
 """
 
 import gzip
@@ -24,7 +25,7 @@ NEWEST_SYMBOLS = {"GLIBC": (2, 28), "GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11),
 
 
 def wheel_of(release: str) -> str | None:
-    command = [sys.executable, "-m", "uv", "pip", "compile", "-q", "--native-tls", "--no-deps", "-"]
+    command = [os.environ["UV"], "pip", "compile", "-q", "--no-deps", "-"]
     command += ["--format=pylock.toml", "--python-version=3.12"]
     command += [f"--python-platform={os.uname().machine}-manylinux_2_28"]
     result = subprocess.run(command, input=f"torch=={release}", capture_output=True, text=True)

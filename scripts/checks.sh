@@ -56,7 +56,7 @@ build_variant() (
 # Usage: test_variant NAME [VARIABLE=VALUE]...
 test_variant() (
     cd "$work/$1" || exit 1
-    export CK_TIMEOUT_MULTIPLIER=10 TSAN_OPTIONS=halt_on_error=1:atexit_sleep_ms=0
+    export TSAN_OPTIONS=halt_on_error=1:atexit_sleep_ms=0
     quietly make -j"$(nproc)" check-TESTS TEST_SUITE_LOG="$work/$1.log" VERBOSE=1 "${@:2}"
     summarize "$work/$1.log" | sed "s/^/$1: /"
 )

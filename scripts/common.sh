@@ -70,17 +70,25 @@ need_compiler() {
     need cc:build-essential make:make "$@"
 }
 
-# Usage: conda_create PREFIX PACKAGE...
+# Usage: conda_create PREFIX NAME[=SERIES]...  Installs their versions from locks/conda.txt.
 conda_create() {
-    for conda in micromamba mamba conda; do
-        if have "$conda"; then
-            echo "Installing from conda-forge in $*" >&2
-            "$conda" create -q -y --override-channels -c conda-forge -p "$@" >&2
-            return
-        fi
+    prefix=$1 locked=
+    shift
+    for wanted; do
+        # Every processor gets the version that was locked for x86-64.
+        version=$(awk -v key="$(echo "$wanted" | sed 's/linux-aarch64/linux-64/')" \
+            '$1 == key { print $2 }' "$source_dir/locks/conda.txt")
+        [ -n "$version" ] || die "locks/conda.txt lacks $wanted. Add it to scripts/lock, and run that."
+        locked="$locked ${wanted%=*}==$version"
     done
-    die "Some packages are missing. Install micromamba, and then:" \
-        "  micromamba create -y -c conda-forge -p $*"
+    [ "$locked" != "$(cat "$prefix/installed" 2>/dev/null)" ] || return 0
+    conda=$(command -v micromamba || command -v mamba || command -v conda) ||
+        die "Some packages are missing. Install micromamba, and run this again. They are:$locked"
+    echo "Installing$locked from conda-forge in $prefix" >&2
+    rm -rf "$prefix"
+    # shellcheck disable=SC2086 # a list
+    "$conda" create -q -y --override-channels -c conda-forge -p "$prefix" $locked >&2
+    echo "$locked" >"$prefix/installed"
 }
 
 # Usage: need_cuda_version MAJOR.MINOR  Sets cuda_home to a prefix with its runtime and headers.
@@ -100,21 +108,17 @@ need_cuda_version() {
 
 # Usage: install_cuda_with_pip MAJOR.MINOR  Puts NVIDIA's own packages together in cuda_home.
 install_cuda_with_pip() {
-    case $1 in
-    12.*) set -- "${1%.*}" "nvidia-cuda-runtime-cu12==$1.*" "nvidia-cuda-nvcc-cu12==$1.*" ;;
-    *) set -- "${1%.*}" "nvidia-cuda-runtime==$1.*" "nvidia-cuda-crt==$1.*" ;;
-    esac
     need_python_headers
-    echo "Installing $2 in $cuda_home" >&2
+    echo "Installing CUDA $1's runtime in $cuda_home" >&2
     python3 -m venv --clear "$cuda_home/pip"
-    quietly "$cuda_home/pip/bin/python" -m pip install --no-deps "$2" "$3"
+    quietly "$cuda_home/pip/bin/python" -m pip install --no-deps -r "$source_dir/locks/cuda-$1.txt"
     for part in "$cuda_home"/pip/lib/*/site-packages/nvidia/*/; do
         for folder in include lib; do
             [ ! -d "$part$folder" ] || cp -R "$part$folder" "$cuda_home"
         done
     done
     rm -rf "$cuda_home/pip"
-    ln -sf "libcudart.so.$1" "$cuda_home/lib/libcudart.so"
+    ln -sf "libcudart.so.${1%.*}" "$cuda_home/lib/libcudart.so"
 }
 
 need_cuda() {
@@ -153,24 +157,34 @@ need_sim() {
 # Usage: need_python_version MAJOR.MINOR  Sets base_python to that one, from conda-forge.
 need_python_version() {
     base_python=$cache_dir/python-$1/bin/python3
-    [ -x "$base_python" ] || conda_create "$cache_dir/python-$1" "python=$1"
+    conda_create "$cache_dir/python-$1" "python=$1"
 }
 
-# Usage: need_environment NAME PYTHON PIP_ARGUMENT...  Sets python to one that has those packages.
+# Usage: is_up_to_date ENVIRONMENT LOCK
+is_up_to_date() {
+    cmp -s "$source_dir/locks/$2.txt" "$1/installed" && "$1/bin/python" -c ''
+}
+
+# Sets uv to that installer, which takes a quarter of pip's time over PyTorch's 5 GB.
+need_uv() {
+    uv=$cache_dir/uv/bin/uv
+    export UV_SYSTEM_CERTS=1
+    ! is_up_to_date "$cache_dir/uv" uv || return 0
+    python3 -m venv --clear "$cache_dir/uv"
+    quietly "$cache_dir/uv/bin/python" -m pip install -r "$source_dir/locks/uv.txt"
+    cp "$source_dir/locks/uv.txt" "$cache_dir/uv/installed"
+}
+
+# Usage: need_environment NAME PYTHON LOCK  Sets python to one that has the packages of that lock.
 need_environment() {
     environment=$cache_dir/$1
     python=$environment/bin/python
-    # Without the checkout's own path, so that all checkouts share the environment.
-    wanted=$(for word; do echo "${word#"$source_dir"}"; done &&
-        cat "$source_dir"/python/requirements-dev.txt)
-    [ "$wanted" != "$(cat "$environment/installed" 2>/dev/null)" ] || ! "$python" -c '' || return 0
+    ! is_up_to_date "$environment" "$3" || return 0
     echo "Installing Python packages in $environment" >&2
+    need_uv
     "$2" -m venv --clear "$environment"
-    shift 2
-    # uv takes a quarter of pip's time over PyTorch's 5 GB.
-    quietly "$python" -m pip install uv
-    quietly "$python" -m uv pip install --no-cache --native-tls "$@"
-    echo "$wanted" >"$environment/installed"
+    quietly "$uv" pip install --python "$python" --no-cache --no-deps -r "$source_dir/locks/$3.txt"
+    cp "$source_dir/locks/$3.txt" "$environment/installed"
 }
 
 need_python_headers() {
@@ -179,12 +193,12 @@ need_python_headers() {
         2>/dev/null || install_packages python3-venv python3-dev
 }
 
-# Sets python to one that has python/requirements-dev.txt: PYTHON, or else an environment of ours.
+# Sets python to one that has locks/dev.txt: PYTHON, or else an environment of ours.
 need_python() {
     python=${PYTHON:-python3}
     [ -z "${PYTHON:-}${PINPOOL_OFFLINE:-}" ] || return 0
     need_python_headers
-    need_environment python python3 -r "$source_dir/python/requirements-dev.txt"
+    need_environment python python3 dev
 }
 
 # Usage: install_python_package FOLDER  Builds it with $python, and installs it there.

@@ -35,3 +35,13 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: sudo sysctl vm.mmap_rnd_bits=28
       - run: scripts/test-all ${{ matrix.parts }}
+
+  newest-packages:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: sudo sysctl vm.mmap_rnd_bits=28
+      - run: scripts/lock && .ci/run

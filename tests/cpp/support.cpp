@@ -106,7 +106,7 @@ int main(int argc, char **argv)
             std::puts(test.first.c_str());
         return 0;
     }
-    alarm(60); // a release that waits for a stopped stream never returns
+    alarm(900); // a release that waits for a stopped stream never returns
     REQUIRE(tests().count(argv[1]));
     pool();
     tests()[argv[1]]();

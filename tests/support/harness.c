@@ -9,7 +9,8 @@
 
 enum { MAX_TESTS = 512, MAX_CLEANUPS = 4096 };
 
-double timeout_seconds = 60;
+/* It is for hangs alone, so it leaves room for a machine that is many times too busy. */
+double timeout_seconds = 900;
 const char *tested_source = "hostalloc";
 
 static struct entry {
