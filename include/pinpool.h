@@ -202,8 +202,8 @@ PINPOOL_API pinpool_status pinpool_reserve(pinpool_pool *pool, size_t bytes);
 /*
  * Pins size bytes of the program's own memory, at any address, under the pool's budget. Record,
  * wait and lookup then treat them as a block. They must stay mapped until pinpool_unregister. At
- * the budget it waits as pinpool_alloc does. Gives INVALID for an overlap, for a range that is not
- * mapped, and for one that Linux cannot pin for writing, unless flags is
+ * the budget it waits as pinpool_alloc does. Gives INVALID for an overlap with pinned memory, for a
+ * range that is not mapped, and for one that Linux cannot pin for writing, unless flags is
  * PINPOOL_REGISTER_READ_ONLY.
  */
 PINPOOL_API pinpool_status pinpool_register(pinpool_pool *pool, void *memory, size_t size,

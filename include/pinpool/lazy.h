@@ -9,6 +9,9 @@
 
 #include <pinpool.h>
 
+/* A flag for pinpool_lazy_adopt: the block may outlive the streams that are named for it. */
+#define PINPOOL_LAZY_RECORD_AT_ONCE 1U
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -16,12 +19,12 @@ extern "C" {
 /* A stream, with what another thread would need to record on it. */
 typedef struct pinpool_device_stream {
     struct CUstream_st *stream; /* NULL is the legacy stream, however the caller is compiled */
-    int64_t device;             /* whose legacy stream is meant; unused for other streams */
+    int64_t device;             /* whose legacy stream is meant; for other streams only a hint */
 } pinpool_device_stream;
 
 /*
  * Allocates as pinpool_alloc does, a block that only pinpool_lazy_free may free. If it is live at a
- * fork, it is not reused while the child shares it, unless the pool meets its budget.
+ * fork, its memory is not reused while the child shares it.
  */
 PINPOOL_API pinpool_status pinpool_lazy_alloc(pinpool_pool *pool, size_t size, void **ptr);
 
@@ -33,11 +36,31 @@ PINPOOL_API pinpool_status pinpool_lazy_alloc_batch(pinpool_pool *pool, const si
                                                     size_t count, void **ptrs);
 
 /*
+ * Makes the live block at ptr such a block from now on. With PINPOOL_LAZY_RECORD_AT_ONCE it is kept
+ * for forked children, but its records are not put off. No other call on the block may run beside
+ * this one. Accepts NULL.
+ */
+PINPOOL_API pinpool_status pinpool_lazy_adopt(void *ptr, unsigned flags);
+
+/*
  * Says that work on stream uses the block around ptr, until that is freed. It records at once, as
- * pinpool_record does, under capture, on a per-thread stream, and for a block that is not from
- * pinpool_lazy_alloc. Accepts NULL.
+ * pinpool_record does, under capture, on a per-thread stream, and for a block that is not lazy.
+ * Accepts NULL.
  */
 PINPOOL_API pinpool_status pinpool_lazy_record(const void *ptr, pinpool_device_stream stream);
+
+/*
+ * Waits as pinpool_wait does, and also for the work so far on the streams that were named since the
+ * last such wait. Gives BUSY while one of them is capturing. In a forked child it gives OK if the
+ * block was known to have no use at the fork, and otherwise FORKED. Accepts NULL.
+ */
+PINPOOL_API pinpool_status pinpool_lazy_wait(const void *ptr, int64_t timeout_ms);
+
+/*
+ * Waits for all work on every GPU, for memory whose uses nobody has named. It breaks no capture,
+ * but stalls other threads' CUDA calls, as pinpool_free_host does.
+ */
+PINPOOL_API pinpool_status pinpool_lazy_synchronize(void);
 
 /*
  * Records on the streams named for the block, and on count more, and frees it. Any block will do,
@@ -51,7 +74,7 @@ PINPOOL_API pinpool_status pinpool_lazy_free(void *ptr, const pinpool_device_str
 /* Finishes the frees that were put off, where it can. pinpool_lazy_alloc and _free call it too. */
 PINPOOL_API void pinpool_lazy_flush(void);
 
-/* Gives how many blocks were reused at a budget while a forked child could read them. */
+/* Gives how many blocks were reused while a forked child could read them, which is always 0. */
 PINPOOL_API uint64_t pinpool_lazy_taken_from_children(void);
 
 /*

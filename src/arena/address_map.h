@@ -92,18 +92,20 @@ static inline bool map_try_tier(char *entry, const void *address, struct lookup 
     return map_try_entry(entry, address, seen) && block_still_live(seen->state, seen->block->state);
 }
 
-/* The live block that address is in, or the registration. */
+/* The registration that address is in, or the live block. Only a pageable block can have both. */
 static inline bool map_find_live(const void *address, struct lookup *seen)
 {
     struct map_leaf *leaf = map_leaf_of(address);
     uint32_t offset = (uint32_t)(uintptr_t)address;
-    if (leaf && (map_try_tier(leaf->pages[offset >> PAGE_SHIFT], address, seen) ||
+    bool is_in_block =
+        leaf && (map_try_tier(leaf->pages[offset >> PAGE_SHIFT], address, seen) ||
                  map_try_tier(leaf->spans[offset >> MAP_SPAN_SHIFT], address, seen) ||
-                 map_try_tier(leaf->granules[offset >> GRANULE_SHIFT], address, seen)))
-        return true;
+                 map_try_tier(leaf->granules[offset >> GRANULE_SHIFT], address, seen));
+    if (LIKELY(pp_registry_count == 0) || (is_in_block && block_device_base(seen->block)))
+        return is_in_block;
     struct lookup registered; /* a copy, or the caller's struct would leave its registers */
-    if (LIKELY(pp_registry_count == 0) || !pp_registry_find_live(address, &registered))
-        return false;
+    if (!pp_registry_find_live(address, &registered))
+        return is_in_block;
     *seen = registered;
     return true;
 }

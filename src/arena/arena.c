@@ -245,6 +245,53 @@ void pp_arenas_purge(struct arena_set *set)
     }
 }
 
+/* Needs the arena's lock. */
+static void merge_if_withheld(struct heap *heap, struct slab *slab)
+{
+    struct lifetime lifetime = NO_LIFETIME;
+    size_t size = 0;
+    for (size_t i = 0; i < slab->slot_count; i++) {
+        if (slab->free_slots >> i & 1)
+            continue;
+        if (!block_is_withheld(&slab->slots[i]))
+            return;
+        lifetime = lifetime_union(lifetime, slab->slots[i].lifetime);
+        size += block_size(&slab->slots[i]);
+    }
+    slab->arena->free_bytes -=
+        (size_t)__builtin_popcountll(slab->free_slots) * size_of_class(slab->size_class);
+    list_remove(&slab->link);
+    list_push_front(&slab->arena->bins[slab->size_class].spare, &slab->link);
+    lock_acquire(&heap->lock);
+    for (size_t i = 0; i < slab->slot_count; i++)
+        slab->slots[i].state &= ~BLOCK_BUSY;
+    STORE_RELAXED(&slab->extent->slab, NULL);
+    slab->extent->block.lifetime = lifetime;
+    block_begin(&slab->extent->block, size, BLOCK_HELD_BY_CHILD);
+    lock_release(&heap->lock);
+}
+
+static void merge_each_withheld(struct heap *heap, struct list *slabs)
+{
+    for (struct list *node = slabs->next; node != slabs;) {
+        struct slab *slab = slab_at(node);
+        node = node->next;
+        merge_if_withheld(heap, slab);
+    }
+}
+
+void pp_arenas_merge_withheld(struct arena_set *set)
+{
+    for (struct arena *arena = set->arenas; arena < set->arenas + set->count; arena++) {
+        spin_acquire(&arena->lock);
+        for (size_t i = 0; i < SMALL_CLASSES; i++) {
+            merge_each_withheld(&set->heap, &arena->bins[i].open);
+            merge_each_withheld(&set->heap, &arena->bins[i].full);
+        }
+        spin_release(&arena->lock);
+    }
+}
+
 struct heap_usage pp_arenas_usage(struct arena_set *set)
 {
     struct heap_usage usage = pp_heap_usage(&set->heap);

@@ -4,8 +4,8 @@
  * The state word counts the block's recorded uses, and says whether it is live or held. A free
  * clears the live bit, and a completed use lowers the count. Whoever leaves the word with neither,
  * and no hold, owns the block and recycles it. So a free takes no lock and waits for nobody.
- * A graph's use, or a forked child's, is counted like any other; its bit only says that the end is
- * not in sight.
+ * A graph's use is counted like any other; its bit only says that the end is not in sight. A block
+ * that a forked child has inherited is withheld in place of being recycled.
  *
  * Descriptors are recycled but never freed before their pool, so a stale pointer can always be
  * checked safely. The word's generation changes with each allocation; a reader that finds it
@@ -14,9 +14,11 @@
 #ifndef PINPOOL_ARENA_BLOCK_H
 #define PINPOOL_ARENA_BLOCK_H
 
-#include "base/util.h"
+#include "base/forks.h"
 
-#define BLOCK_USES ((uint64_t)0x7ffffff)
+#define BLOCK_USES ((uint64_t)0x3ffffff)
+/* Set just before the free, with the lifetime. */
+#define BLOCK_INHERITED ((uint64_t)1 << 26)
 #define BLOCK_HELD_BY_CHILD ((uint64_t)1 << 27)
 #define BLOCK_LIVE ((uint64_t)1 << 28)
 #define BLOCK_HELD_BY_FAILURE ((uint64_t)1 << 29)
@@ -35,8 +37,9 @@ struct block {
     _Atomic size_t size; /* as asked for */
     size_t capacity;
     union {
-        struct block *next; /* in a thread cache */
-        uint64_t mark;      /* while it is live: the lazy layer's */
+        struct block *next;       /* in a thread cache */
+        _Atomic uint64_t mark;    /* while it is live: the lazy layer's */
+        struct lifetime lifetime; /* while it is inherited, or withheld */
     };
     void *pool;
     uint16_t size_class; /* LARGE_CLASS for an extent */
@@ -87,10 +90,16 @@ static inline void block_mark_overdue(struct block *block)
     }
 }
 
+/* Whether nothing but a forked child keeps it. */
+static inline bool block_is_withheld(const struct block *block)
+{
+    return (block->state & BLOCK_BUSY) == BLOCK_HELD_BY_CHILD;
+}
+
 /* Whether now is the same allocation as the live state seen, and still live. */
 static inline bool block_still_live(uint64_t seen, uint64_t now)
 {
-    return ((seen ^ now) & ~(BLOCK_USES | BLOCK_HELD | BLOCK_OVERDUE)) == 0;
+    return ((seen ^ now) & ~(BLOCK_USES | BLOCK_INHERITED | BLOCK_HELD | BLOCK_OVERDUE)) == 0;
 }
 
 /*

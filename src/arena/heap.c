@@ -51,11 +51,16 @@ static bool is_idle(const struct heap *heap, const struct chunk *chunk, uint64_t
            !pp_earmarks_bar(heap, (struct place){chunk, {0, chunk->size}}, arrival);
 }
 
-static void detach(struct heap *heap, struct chunk *chunk, struct list *detached)
+void pp_heap_detach(struct heap *heap, struct chunk *chunk)
 {
     heap->total_bytes -= chunk->size;
     pp_earmarks_note_unpin(heap, (struct place){chunk, {0, chunk->size}});
     list_remove(&chunk->link);
+}
+
+static void detach(struct heap *heap, struct chunk *chunk, struct list *detached)
+{
+    pp_heap_detach(heap, chunk);
     list_push_back(detached, &chunk->link);
 }
 
@@ -94,7 +99,8 @@ void pp_heap_attach(struct heap *heap, struct chunk *chunk)
         before = before->prev;
     list_push_front(before, &chunk->link);
     heap->total_bytes += chunk->size;
-    pp_runs_add_free(heap, chunk->first);
+    if (!(chunk->first->block.state & BLOCK_HELD_BY_CHILD))
+        pp_runs_add_free(heap, chunk->first);
     lock_release(&heap->lock);
 }
 
@@ -145,6 +151,7 @@ void pp_heap_detach_all(struct heap *heap, struct list *detached)
 void pp_heap_forget_chunk(struct heap *heap, struct chunk *chunk)
 {
     lock_acquire(&heap->lock);
+    chunk->first->block.state &= ~BLOCK_BUSY; /* it may have been withheld */
     pp_runs_forget(heap, chunk->first);
     lock_release(&heap->lock);
 }
@@ -213,13 +220,13 @@ struct heap_usage pp_heap_usage(struct heap *heap)
     return usage;
 }
 
-void pp_heap_visit(struct heap *heap, void (*visit)(void *context, const struct extent *extent),
+void pp_heap_visit(struct heap *heap, void (*visit)(void *context, struct extent *extent),
                    void *context)
 {
     lock_acquire(&heap->lock);
     LIST_FOR_EACH (node, &heap->chunks) {
         const struct chunk *chunk = CONTAINER_OF(node, struct chunk, link);
-        for (const struct extent *extent = chunk->first; extent; extent = extent->above)
+        for (struct extent *extent = chunk->first; extent; extent = extent->above)
             visit(context, extent);
     }
     lock_release(&heap->lock);

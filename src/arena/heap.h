@@ -50,6 +50,8 @@ void pp_heap_destroy(struct heap *heap);
 pinpool_status pp_heap_prepare_chunk(struct heap *heap, struct chunk *chunk);
 void pp_heap_attach(struct heap *heap, struct chunk *chunk);
 struct idle_chunks pp_heap_idle(struct heap *heap, uint64_t arrival);
+/* Needs the heap's lock. It leaves the chunk's extents as they are. */
+void pp_heap_detach(struct heap *heap, struct chunk *chunk);
 /* Detaches idle chunks until at most keep_bytes of them are left. */
 void pp_heap_detach_idle(struct heap *heap, size_t keep_bytes, uint64_t arrival,
                          struct list *detached);
@@ -68,7 +70,7 @@ size_t pp_heap_open_headroom(struct heap *heap, size_t headroom, uint64_t arriva
 
 struct heap_usage pp_heap_usage(struct heap *heap);
 /* Shows every extent, chunk by chunk. visit runs under the heap's lock, which frees need. */
-void pp_heap_visit(struct heap *heap, void (*visit)(void *context, const struct extent *extent),
+void pp_heap_visit(struct heap *heap, void (*visit)(void *context, struct extent *extent),
                    void *context);
 
 #endif

@@ -57,6 +57,8 @@ struct backing_ops {
     growth_step *make_headroom;
     /* keep_bytes is beside the reserve. */
     pinpool_status (*trim)(struct backing *backing, size_t keep_bytes);
+    /* Takes what pp_heap_take_withheld gave. After a failure that is in the heap again. */
+    pinpool_status (*unpin_withheld)(struct backing *backing, struct extent *unit);
     pinpool_status (*release)(struct backing *backing);
 };
 

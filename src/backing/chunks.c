@@ -201,6 +201,16 @@ static pinpool_status chunks_trim(struct backing *backing, size_t keep_bytes)
     return pp_backing_unpin(backing, &idle);
 }
 
+static pinpool_status chunks_unpin_withheld(struct backing *backing, struct extent *unit)
+{
+    if (backing->source.shared)
+        pp_shared_file_withhold(backing->source.shared, unit->chunk->base, unit->block.lifetime);
+    struct list chunks;
+    list_init(&chunks);
+    list_push_back(&chunks, &unit->chunk->link);
+    return pp_backing_unpin(backing, &chunks);
+}
+
 /* If the driver refuses, what was pinned goes back, and idle chunks go before a second try. */
 static pinpool_status chunks_reserve(struct backing *backing, struct growth *growth)
 {
@@ -225,5 +235,6 @@ static pinpool_status chunks_reserve(struct backing *backing, struct growth *gro
     return PINPOOL_OK;
 }
 
-const struct backing_ops pp_chunk_backing = {chunks_grow, chunks_reserve, chunks_make_headroom,
-                                             chunks_trim, chunks_release};
+const struct backing_ops pp_chunk_backing = {chunks_grow,           chunks_reserve,
+                                             chunks_make_headroom,  chunks_trim,
+                                             chunks_unpin_withheld, chunks_release};

@@ -273,6 +273,17 @@ static pinpool_status range_trim(struct backing *backing, size_t keep_bytes)
     return status;
 }
 
+/* Needs the growth lock. */
+static pinpool_status range_unpin_withheld(struct backing *backing, struct extent *unit)
+{
+    pinpool_status status = unmap(backing, block_base(&unit->block), unit->block.capacity);
+    if (status == PINPOOL_OK) {
+        unit->block.state &= ~BLOCK_BUSY;
+        pp_range_vacate(backing->heap, unit);
+    }
+    return status;
+}
+
 /* No other call is running, so this walks the extents without the heap's lock. */
 static pinpool_status range_release(struct backing *backing)
 {
@@ -296,5 +307,5 @@ static pinpool_status range_release(struct backing *backing)
     return result;
 }
 
-const struct backing_ops pp_range_backing = {range_grow, range_reserve, range_make_headroom,
-                                             range_trim, range_release};
+const struct backing_ops pp_range_backing = {range_grow, range_reserve,        range_make_headroom,
+                                             range_trim, range_unpin_withheld, range_release};

@@ -3,8 +3,8 @@
 #include "backing/chunk_policy.h"
 #include "base/cancel.h"
 #include "base/interrupt.h"
+#include "binding/watched.h"
 #include "budget/take.h"
-#include "budget/watched.h"
 
 #include <stdlib.h>
 
@@ -63,13 +63,36 @@ static bool reclaim(const struct request *request)
     return backing->adopted_bytes < adopted;
 }
 
+void pp_budget_review_withheld(struct budget *budget)
+{
+    if (!pp_withheld_review(&budget->withheld))
+        return;
+    pp_queue_notify(&budget->queue);
+    if (budget->decay->asleep)
+        pp_decay_wake(budget->decay);
+}
+
+static bool may_unpin(const struct request *request)
+{
+    return request->timeout_ms != 0 || !request->budget->backing->source.ops->unpin_waits_for_gpu;
+}
+
+/* True if that has given headroom. A channel's pools have no use for any: they never grow. */
+static bool unpin_withheld(const struct request *request)
+{
+    struct budget *budget = request->budget;
+    return may_unpin(request) && !budget->backing->source.shared &&
+           pp_withheld_unpin(&budget->withheld);
+}
+
 /* The streams are asked only if there is enough to unpin. */
 static bool gpu_may_be_busy(const struct request *request)
 {
     struct backing *backing = request->budget->backing;
     if (request->uses_in_flight || !pp_watched_exist() || !backing->source.ops->unpin_waits_for_gpu)
         return request->uses_in_flight;
-    return pp_heap_idle(backing->heap, request->shape.arrival).bytes <= MAX_IDLE_BEFORE_GROWTH ||
+    size_t idle = pp_heap_idle(backing->heap, request->shape.arrival).bytes;
+    return max_size(idle, request->budget->withheld.bytes) <= MAX_IDLE_BEFORE_GROWTH ||
            pp_watched_are_busy();
 }
 
@@ -80,7 +103,7 @@ static pinpool_status grow(struct request *request, int64_t now)
     struct growth growth = {
         .shape = request->shape,
         .earmark = request->is_queued ? &request->waiter.plan.firm : NULL,
-        .may_unpin = request->timeout_ms != 0 || !source->unpin_waits_for_gpu,
+        .may_unpin = may_unpin(request),
         .overtaking = request->is_queued && !request->standing.is_first,
         .gpu_may_be_busy = gpu_may_be_busy(request),
     };
@@ -90,6 +113,9 @@ static pinpool_status grow(struct request *request, int64_t now)
         growth.waited = now - request->started;
         growth.may_wait = request->deadline - request->started;
     }
+    if (budget->backing->shrink_before_growth && budget->withheld.bytes > MAX_IDLE_BEFORE_GROWTH &&
+        !(growth.gpu_may_be_busy && source->unpin_waits_for_gpu))
+        (void)unpin_withheld(request);
     for (;;) {
         pinpool_status status = grow_once(request, &growth, now);
         bool has_moved = growth.pinned || !list_is_empty(&growth.surplus);
@@ -98,10 +124,9 @@ static pinpool_status grow(struct request *request, int64_t now)
             return unpinned;
         if (status == NO_ROOM_YET && (has_moved || reclaim(request)))
             continue;
-        if (status == PINPOOL_ERR_NO_MEMORY && pp_withheld_give_up(&budget->withheld))
-            continue;
-        if ((status != NO_ROOM_YET && status != PINPOOL_ERR_NO_MEMORY) || !budget->debug ||
-            !pp_debug_release_half(budget->debug))
+        if (status != NO_ROOM_YET && status != PINPOOL_ERR_NO_MEMORY)
+            return status;
+        if (!(budget->debug && pp_debug_release_half(budget->debug)) && !unpin_withheld(request))
             return status;
     }
 }
@@ -109,8 +134,8 @@ static pinpool_status grow(struct request *request, int64_t now)
 /* The poll puts what it retires into this thread's cache first. */
 static pinpool_status attempt(struct request *request, int64_t now)
 {
-    pp_withheld_review(&request->budget->withheld);
     request->uses_in_flight = pp_tracker_poll(request->budget->tracker);
+    pp_budget_review_withheld(request->budget);
     pinpool_status status = NO_ROOM_YET;
     if (!request->is_queued && request_is_for_block(request))
         status = pp_take_cached(request);
@@ -130,18 +155,6 @@ pinpool_status pp_request_step(struct request *request, int64_t now)
     return status == NO_ROOM_YET ? pp_queue_end_step(request, now) : status;
 }
 
-/* Then it would fail even with the blocks that are kept for children. */
-static bool is_hopeless(const struct request *request)
-{
-    const struct budget *budget = request->budget;
-    if (request_waits_for_frees(request) || request->kind == REQUEST_RESERVE)
-        return false;
-    uint64_t counts[COUNTERS];
-    pp_caches_sum(budget->caches, counts);
-    return request->shape.size >
-           less(backing_own_budget(budget->backing), counts[COUNT_LIVE_BYTES]);
-}
-
 pinpool_status pp_request_begin(struct request *request, int64_t now)
 {
     struct budget *budget = request->budget;
@@ -155,8 +168,6 @@ pinpool_status pp_request_begin(struct request *request, int64_t now)
     if (status != NO_ROOM_YET)
         return status;
     pp_queue_join(request, interrupted && interrupted->budget == budget ? interrupted : NULL);
-    if (budget->withheld.first && !is_hopeless(request))
-        (void)pp_withheld_give_up(&budget->withheld);
     return pp_request_step(request, now);
 }
 
@@ -233,6 +244,13 @@ pinpool_status pp_request_run(struct request *request)
             return status;
     }
     DEFER_CANCELLATION();
-    status = pp_request_begin(request, pp_clock_now());
-    return pp_request_end(request, status == NO_ROOM_YET ? wait_for_room(request) : status);
+    const struct request asked = *request;
+    for (int64_t began = pp_clock_now();; *request = asked) {
+        status = pp_request_begin(request, began);
+        status = pp_request_end(request, status == NO_ROOM_YET ? wait_for_room(request) : status);
+        /* The queue counts withheld blocks as held, so it may refuse before this one's turn. */
+        if (status != PINPOOL_ERR_BUDGET ||
+            !(pp_withheld_review(&budget->withheld) || unpin_withheld(request)))
+            return status;
+    }
 }

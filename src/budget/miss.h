@@ -7,6 +7,9 @@
 
 #include "budget/queue.h"
 
+/* Takes back the blocks that were withheld for children that have exited. */
+void pp_budget_review_withheld(struct budget *budget);
+
 /* Blocks until it is served or refused. After CANCELLED, release its block if it has one. */
 pinpool_status pp_request_run(struct request *request);
 

@@ -50,13 +50,14 @@ pinpool_status pp_request_explain(const struct request *request, pinpool_status 
     return FAIL(
         verdict,
         "%s %s%s under max_pinned=%s: %s live, %s pending, %s held, %s pinned, and the "
-        "largest free run is %s; free blocks sooner, %s%sor %s",
+        "largest free run is %s; free blocks sooner, %s%s%sor %s",
         verdict == PINPOOL_ERR_TIMEOUT ? "timed out waiting for" : "no room for", what,
         BYTES(request->shape.size), BYTES(budget->backing->max_pinned),
         BYTES(counts[COUNT_LIVE_BYTES]), BYTES(counts[COUNT_PENDING_BYTES]),
         BYTES(counts[COUNT_HELD_BYTES]), BYTES(budget->backing->pinned_bytes),
         BYTES(pp_heap_usage(budget->backing->heap).largest_free),
         pp_graph_holds_owned(&budget->tracker->graphs) ? "destroy the graphs that hold some, " : "",
+        budget->withheld.bytes ? "end the forked children that may still read some, " : "",
         remedy_for(request, verdict),
         lacks_address_space(request)
             ? "raise ulimit -v, of which source=vmm takes at most a quarter"

@@ -6,9 +6,9 @@
 #include "backing/decay.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "binding/withheld.h"
 #include "budget/borrowers.h"
 #include "budget/policy.h"
-#include "budget/withheld.h"
 #include "debug/debug.h"
 
 /* Within this layer: the request has neither been served nor refused. It sets no message. */

@@ -13,7 +13,6 @@
 
 struct connection {
     struct list link;
-    uint32_t version;
     struct own_socket socket;
     int64_t pid;
     bool is_trusted;
@@ -29,7 +28,7 @@ struct connection {
 static bool answer(struct connection *connection, pinpool_status status, struct wire_reply reply,
                    int file)
 {
-    reply.version = connection->version;
+    reply.version = WIRE_VERSION;
     reply.status = status;
     if (status != PINPOOL_OK)
         (void)snprintf(reply.message, sizeof reply.message, "%s", pinpool_last_error());
@@ -127,12 +126,10 @@ static bool admit(pinpool_channel *channel, struct connection *connection, struc
         refuse(connection, FAIL(PINPOOL_ERR_INVALID, "the channel is another user's"));
         return false;
     }
-    struct wire_reply reply = {.value = channel->memory.fixed_size, .features = FEATURE_WITHDRAW};
+    struct wire_reply reply = {.value = channel->memory.fixed_size};
     return answer(connection, PINPOOL_OK, reply, channel->memory.file);
 }
 
-/* 1.0.0's producers say nothing until they have the memory, so a join is asked for only if needed.
- */
 static bool greet(pinpool_channel *channel, struct connection *connection)
 {
     struct pollfd *watched = malloc((FIXED_WATCHES + channel->connection_count) * sizeof *watched);
@@ -142,10 +139,7 @@ static bool greet(pinpool_channel *channel, struct connection *connection)
     }
     free(channel->watched);
     channel->watched = watched;
-    struct ucred peer;
-    if (pp_wire_peer(connection->socket.file, &peer))
-        return admit(channel, connection, peer);
-    return answer(connection, PINPOOL_OK, (struct wire_reply){.features = FEATURE_JOIN}, -1);
+    return answer(connection, PINPOOL_OK, (struct wire_reply){0}, -1);
 }
 
 /* False if a producer is left waiting for want of memory or descriptors. */
@@ -157,7 +151,6 @@ static bool accept_one(pinpool_channel *channel)
         free(connection);
         return nobody_came;
     }
-    connection->version = channel_is_elastic(channel) ? WIRE_ELASTIC : WIRE_FIXED;
     list_init(&connection->held);
     list_push_back(&channel->connections, &connection->link);
     channel->connection_count++;
@@ -263,9 +256,10 @@ static void hear(pinpool_channel *channel, struct connection *connection, short 
     bool is_whole = pp_wire_receive(connection->socket.file, &request, sizeof request, &extras);
     if (extras.file >= 0)
         close(extras.file);
-    if (extras.sender.pid > 0) /* older gVisor names the wrong process as a socket's peer */
-        connection->pid = extras.sender.pid;
     if (!connection->is_trusted) {
+        /* The message's sender comes first: older gVisor names the wrong process as the peer. */
+        if (extras.sender.pid <= 0)
+            (void)pp_wire_peer(connection->socket.file, &extras.sender);
         if (!admit(channel, connection, extras.sender))
             disconnect(channel, connection);
     } else if (is_whole && request.verb == VERB_WITHDRAW) {

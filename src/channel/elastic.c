@@ -26,7 +26,7 @@ static size_t available_bytes(const struct elastic *elastic)
     size_t idle =
         less(pp_arenas_usage(&elastic->parent->arenas).free_bytes, backing->reserved_bytes);
     return less(backing->max_pinned, backing->pinned_bytes) + idle +
-           elastic->pinned.pool->backing.pinned_bytes;
+           elastic->parent->budget.withheld.bytes + elastic->pinned.pool->backing.pinned_bytes;
 }
 
 /* Blocks that are not claimed yet can stay for long, so they get at most half of the budget. */

@@ -30,7 +30,6 @@ struct pinpool_producer {
     struct own_socket socket;
     int memory; /* an elastic channel's, for further windows; or -1 */
     struct window *window;
-    bool can_withdraw;
     bool is_asking; /* so an interrupt check cannot ask too */
     bool was_interrupted;
 };
@@ -81,7 +80,7 @@ static pinpool_status keep_memory(pinpool_producer *producer, int file,
     if (file < 0)
         return FAIL(PINPOOL_ERR_IO, "pinpool_producer_connect: no descriptor is left for the "
                                     "channel's memory; raise ulimit -n");
-    if (greeting->version == WIRE_ELASTIC) {
+    if (greeting->value == 0) {
         producer->memory = file;
         return PINPOOL_OK;
     }
@@ -106,9 +105,11 @@ static pinpool_status hear_greeting(int socket, struct wire_reply *greeting,
     if (!pp_wire_receive(socket, greeting, sizeof *greeting, extras) ||
         !pp_wire_trusts(pp_wire_peer(socket, &peer) ? peer : extras->sender))
         return no_channel(call);
-    if (greeting->version != WIRE_FIXED && greeting->version != WIRE_ELASTIC)
-        return FAIL(PINPOOL_ERR_UNSUPPORTED, "%s: the channel is another version's of pinpool",
-                    call);
+    if (greeting->version != WIRE_VERSION)
+        return FAIL(
+            PINPOOL_ERR_UNSUPPORTED,
+            "%s: the channel is of another version of pinpool; use the same one in both processes",
+            call);
     return status_of(greeting, call);
 }
 
@@ -128,15 +129,13 @@ static pinpool_status join(pinpool_producer *producer, const struct sockaddr_un 
     struct wire_reply greeting;
     struct wire_extras extras;
     pinpool_status status = hear_greeting(socket, &greeting, &extras, call);
-    if (status == PINPOOL_OK && (greeting.features & FEATURE_JOIN) && extras.file < 0) {
+    if (status == PINPOOL_OK && extras.file < 0) {
         (void)pp_wire_send(socket, &(struct wire_request){.verb = VERB_JOIN},
                            sizeof(struct wire_request), -1);
         status = hear_greeting(socket, &greeting, &extras, call);
     }
-    if (status == PINPOOL_OK) {
-        producer->can_withdraw = greeting.features & FEATURE_WITHDRAW;
+    if (status == PINPOOL_OK)
         return keep_memory(producer, extras.file, &greeting);
-    }
     if (extras.file >= 0)
         close(extras.file);
     return status;
@@ -186,8 +185,7 @@ pinpool_status pinpool_producer_close(pinpool_producer *producer)
 static bool is_interrupted(const pinpool_producer *producer)
 {
     struct pollfd watch = {producer->socket.file, POLLIN, 0};
-    while (producer->can_withdraw && pp_interrupt_is_set() &&
-           poll(&watch, 1, INTERRUPT_POLL_MS) <= 0) {
+    while (pp_interrupt_is_set() && poll(&watch, 1, INTERRUPT_POLL_MS) <= 0) {
         if (pp_interrupt_poll() != PINPOOL_OK) {
             (void)pp_wire_send(watch.fd, &(struct wire_request){.verb = VERB_WITHDRAW},
                                sizeof(struct wire_request), -1);

@@ -13,14 +13,15 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-/* Both sides may be different builds, and 1.0.0's producers cannot map a file that grows. */
-enum { WIRE_FIXED = 1, WIRE_ELASTIC = 2 };
+/*
+ * Both sides may be different builds. So that each can say so, a channel speaks first, and a
+ * reply's size and the place of its version never change.
+ */
+enum { WIRE_VERSION = 3 };
 enum { ADDRESS_BYTES = 64 };
 
 /* A withdrawal has no reply of its own: it hastens that of the allocation before it. */
 enum verb { VERB_ALLOC = 1, VERB_PUBLISH, VERB_FREE, VERB_WITHDRAW, VERB_JOIN };
-/* The second: the greeting has no descriptor, and the reply to a join will. */
-enum { FEATURE_WITHDRAW = 1, FEATURE_JOIN = 2 };
 
 struct wire_request {
     uint64_t verb;
@@ -28,15 +29,12 @@ struct wire_request {
     int64_t timeout_ms;
 };
 
-/* One answers each request. The greeting comes unasked, with the memory's descriptor. */
+/* One answers each request, and a greeting comes unasked. A join's has the memory's descriptor. */
 struct wire_reply {
     uint32_t version;
     uint32_t status;
-    uint64_t value; /* a block's offset, or at first a fixed channel's size */
-    union {
-        pinpool_token token;
-        uint64_t features; /* at first */
-    };
+    uint64_t value; /* a block's offset; or for a join the channel's size, 0 if it is elastic */
+    pinpool_token token;
     char message[256];
 };
 

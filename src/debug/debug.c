@@ -118,6 +118,26 @@ void pp_debug_adopt(struct debug *debug, struct debug_record *record, struct blo
     lock_release(&debug->lock);
 }
 
+/* Needs the lock. */
+static struct debug_record *take_record(struct debug *debug, const struct block *block)
+{
+    struct debug_record *record = CONTAINER_OF(pp_hash_find(&debug->by_block, (uintptr_t)block),
+                                               struct debug_record, by_block);
+    pp_hash_remove(&debug->by_block, &record->by_block);
+    list_remove(&record->link);
+    return record;
+}
+
+void pp_debug_forget(struct debug *debug, const struct block *block)
+{
+    if (!*debug->memory_is_lost)
+        pp_checkers_end_block(block_base(block), block_size(block));
+    lock_acquire(&debug->lock);
+    free(take_record(debug, block));
+    debug->records--;
+    lock_release(&debug->lock);
+}
+
 /* The newest block stays whatever its size, or the largest would never be watched. */
 void pp_debug_quarantine(struct debug *debug, struct block *block)
 {
@@ -126,10 +146,7 @@ void pp_debug_quarantine(struct debug *debug, struct block *block)
         pp_checkers_end_block(block_base(block), block_size(block));
     }
     lock_acquire(&debug->lock);
-    struct debug_record *record = CONTAINER_OF(pp_hash_find(&debug->by_block, (uintptr_t)block),
-                                               struct debug_record, by_block);
-    pp_hash_remove(&debug->by_block, &record->by_block);
-    list_remove(&record->link);
+    struct debug_record *record = take_record(debug, block);
     while (debug->charged > 0 && debug->charged + charge_for(block) > debug->limit)
         release_oldest(debug);
     list_push_back(&debug->quarantine, &record->link);

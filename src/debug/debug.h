@@ -50,6 +50,8 @@ void pp_debug_adopt(struct debug *debug, struct debug_record *record, struct blo
                     size_t size);
 /* The block is freed, and its uses have ended. */
 void pp_debug_quarantine(struct debug *debug, struct block *block);
+/* In place of that, for a block whose bytes must stay as they are. */
+void pp_debug_forget(struct debug *debug, const struct block *block);
 /* These give blocks back to the arenas, the oldest first. False if there was none. */
 bool pp_debug_release_half(struct debug *debug);
 void pp_debug_release_all(struct debug *debug);

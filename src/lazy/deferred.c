@@ -96,6 +96,22 @@ bool pp_deferred_name(void *block, pinpool_device_stream stream)
     return added;
 }
 
+struct deferred_streams *pp_deferred_copy(void *block)
+{
+    struct shard *shard = shard_of(block);
+    struct deferred_streams *copy = pp_deferred_create(block);
+    bool is_whole = copy;
+    spin_acquire(&shard->lock);
+    const struct deferred_streams *entry = find(shard, block);
+    for (size_t i = 0; entry && i < entry->count && is_whole; i++)
+        is_whole = pp_deferred_add(copy, entry->streams[i]);
+    spin_release(&shard->lock);
+    if (is_whole)
+        return copy;
+    pp_deferred_destroy(copy);
+    return NULL;
+}
+
 struct deferred_streams *pp_deferred_take(const void *block)
 {
     struct shard *shard = shard_of(block);

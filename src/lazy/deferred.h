@@ -27,6 +27,8 @@ bool pp_deferred_add(struct deferred_streams *entry, pinpool_device_stream strea
 
 /* Adds to the block's entry in the table. False if memory ran out. */
 bool pp_deferred_name(void *block, pinpool_device_stream stream);
+/* Gives a copy of the block's entry, which is empty if it has none. NULL if memory ran out. */
+struct deferred_streams *pp_deferred_copy(void *block);
 /* Removes the block's entry from the table. NULL if it has none. */
 struct deferred_streams *pp_deferred_take(const void *block);
 

@@ -6,48 +6,52 @@
 
 #include "arena/address_map.h"
 #include "base/cancel.h"
-#include "budget/watched.h"
+#include "binding/watched.h"
 #include "pool/pool.h"
 
 enum when { UNLESS_CAPTURING, IF_CAPTURING, ALWAYS };
 
-enum lazy_state { LAZY = 1, PUT_OFF = 3 };
+/* A lazy block's mark holds its generation, the epoch in which it became lazy, and these flags. */
+enum {
+    LAZY = 1, /* so no pointer looks like a mark */
+    RECORDS_AT_ONCE = 2,
+    NAMED = 4, /* since the last wait */
+    PUT_OFF = 8,
+    FLAG_BITS = 4,
+};
 
-enum { STATE_BITS = 2 };
-#define EPOCH_MASK ((((uint64_t)1 << EPOCH_BITS) - 1) << STATE_BITS)
+_Static_assert(EPOCH_BITS + FLAG_BITS == 32, "the generation has the mark's upper half");
 
-/*
- * A mark holds the block's generation, the epoch of its allocation, and the state. No pointer looks
- * like that, and neither does a mark from an earlier allocation.
- */
-static uint64_t mark_for(const struct lookup *seen, uint64_t epoch, enum lazy_state state)
+static uint64_t generation_of(uint64_t word)
 {
-    return round_down(seen->state, BLOCK_GENERATION_STEP) | epoch << STATE_BITS | state;
+    return round_down(word, BLOCK_GENERATION_STEP);
 }
 
-static uint32_t epoch_of(const struct lookup *seen)
+/* 0 unless this allocation of the block is lazy. */
+static uint32_t mark_of(const struct lookup *seen)
 {
-    return (uint32_t)((seen->block->mark & EPOCH_MASK) >> STATE_BITS);
+    uint64_t mark = seen->block->mark;
+    return (mark & LAZY) && generation_of(mark) == generation_of(seen->state) ? (uint32_t)mark : 0;
 }
 
-static bool is_marked(const struct lookup *seen, enum lazy_state state)
+static void make_lazy(const struct lookup *seen, uint32_t flags)
 {
-    return (seen->block->mark & ~EPOCH_MASK) == mark_for(seen, 0, state);
-}
-
-static bool has_epoch(const struct lookup *seen)
-{
-    return is_marked(seen, LAZY) || is_marked(seen, PUT_OFF);
+    uint32_t mark = mark_of(seen);
+    mark = mark ? mark : pp_forks_epoch() << FLAG_BITS | LAZY;
+    STORE_RELAXED(&seen->block->mark, generation_of(seen->state) | mark | flags); /* ours alone */
 }
 
 static pinpool_status free_after_children(const struct lookup *seen)
 {
-    if (has_epoch(seen)) {
+    uint32_t mark = mark_of(seen);
+    if (mark) {
         const pinpool_pool *pool = seen->block->pool;
-        struct lifetime lifetime = {epoch_of(seen), pp_heirs_epoch()};
-        if (UNLIKELY(pp_heirs_inherit(lifetime)) &&
-            pp_source_is_shared_with_children(&pool->backing.source))
-            pp_pool_withhold(*seen, lifetime);
+        struct lifetime lifetime = {mark >> FLAG_BITS, pp_forks_epoch()};
+        if (UNLIKELY(pp_forks_child_shares(lifetime)) &&
+            pp_source_is_shared_with_children(&pool->backing.source)) {
+            seen->block->lifetime = lifetime;
+            seen->block->state |= BLOCK_INHERITED;
+        }
     }
     return pinpool_free(seen->base);
 }
@@ -102,8 +106,7 @@ static pinpool_status finish(struct deferred_streams *entry, const struct lookup
     }
     entry->count = left;
     if (left > 0) {
-        seen->block->mark =
-            mark_for(seen, has_epoch(seen) ? epoch_of(seen) : pp_heirs_epoch(), PUT_OFF);
+        make_lazy(seen, PUT_OFF);
         pp_deferred_put_off(entry);
         return first_failure;
     }
@@ -119,7 +122,7 @@ void pinpool_lazy_flush(void)
         next = entry->next_waiting;
         /* If pinpool_free was given it meanwhile, the address may be another block's by now. */
         struct lookup seen;
-        if (map_find_base(entry->block, &seen) && is_marked(&seen, PUT_OFF))
+        if (map_find_base(entry->block, &seen) && (mark_of(&seen) & PUT_OFF))
             (void)finish(entry, &seen);
         else
             pp_deferred_destroy(entry);
@@ -130,7 +133,7 @@ static void mark_lazy(const void *ptr)
 {
     struct lookup seen;
     if (map_find_base(ptr, &seen))
-        seen.block->mark = mark_for(&seen, pp_heirs_epoch(), LAZY);
+        make_lazy(&seen, 0);
 }
 
 pinpool_status pinpool_lazy_alloc(pinpool_pool *pool, size_t size, void **ptr)
@@ -158,6 +161,21 @@ pinpool_status pinpool_lazy_alloc_batch(pinpool_pool *pool, const size_t *sizes,
     return status;
 }
 
+pinpool_status pinpool_lazy_adopt(void *ptr, unsigned flags)
+{
+    if (flags & ~PINPOOL_LAZY_RECORD_AT_ONCE)
+        return FAIL(PINPOOL_ERR_INVALID,
+                    "%s: flags is %#x; it accepts 0 or PINPOOL_LAZY_RECORD_AT_ONCE", __func__,
+                    flags);
+    struct lookup seen;
+    if (!map_find_base(ptr, &seen))
+        return ptr ? pp_error_unknown_pointer(__func__, ptr) : PINPOOL_OK;
+    pinpool_status status = pool_check_owner(seen.block->pool, __func__);
+    if (status == PINPOOL_OK)
+        make_lazy(&seen, flags ? RECORDS_AT_ONCE : 0);
+    return status;
+}
+
 static pinpool_status check_stream(pinpool_device_stream named, const char *call)
 {
     if (!pp_gpu_is_legacy_stream(named.stream) || (named.device >= 0 && named.device <= INT16_MAX))
@@ -177,18 +195,80 @@ pinpool_status pinpool_lazy_record(const void *ptr, pinpool_device_stream stream
     status = pool_check_owner(seen.block->pool, __func__);
     if (status != PINPOOL_OK)
         return status;
-    if (is_marked(&seen, PUT_OFF))
+    uint32_t mark = mark_of(&seen);
+    if (mark & PUT_OFF)
         return pp_error_unknown_pointer(__func__, ptr);
-    bool is_lazy = is_marked(&seen, LAZY) && stream.stream != pp_gpu_per_thread_stream(NULL);
+    bool is_lazy =
+        mark && !(mark & RECORDS_AT_ONCE) && stream.stream != pp_gpu_per_thread_stream(NULL);
     if (is_lazy && !pp_deferred_name(seen.base, stream)) {
         pp_pool_hold(ptr);
         return FAIL_NO_METADATA();
     }
+    if (is_lazy)
+        seen.block->mark |= NAMED;
     if (is_lazy && pp_gpu_is_legacy_stream(stream.stream)) /* which never captures */
         return PINPOOL_OK;
     DEFER_CANCELLATION();
     bool capturing;
     return record_on(ptr, stream, is_lazy ? IF_CAPTURING : ALWAYS, &capturing);
+}
+
+/* The names stay for the free, since one of them may have come before its work. */
+static pinpool_status record_named(const struct lookup *seen)
+{
+    struct deferred_streams *named = pp_deferred_copy(seen->base);
+    pinpool_status status = named ? PINPOOL_OK : FAIL_NO_METADATA();
+    for (size_t i = 0; named && i < named->count && status == PINPOOL_OK; i++) {
+        bool capturing;
+        status = record_on(seen->base, named->streams[i], UNLESS_CAPTURING, &capturing);
+        if (status == PINPOOL_OK && capturing)
+            status = FAIL(PINPOOL_ERR_BUSY, "pinpool_lazy_wait: a stream that uses the block is "
+                                            "capturing a graph, so it cannot be waited for");
+    }
+    pp_deferred_destroy(named);
+    return status;
+}
+
+/* A use stands for the names meanwhile, so that another thread's wait or fork sees one of them. */
+static pinpool_status turn_names_into_uses(struct lookup seen)
+{
+    if (!block_change_if_live(seen.block, &seen.state, 1))
+        return pp_error_unknown_pointer("pinpool_lazy_wait", seen.base);
+    DEFER_CANCELLATION();
+    seen.block->mark &= ~(uint64_t)NAMED;
+    pinpool_status status = record_named(&seen);
+    if (status != PINPOOL_OK)
+        seen.block->mark |= NAMED;
+    pp_pool_end_use(seen.block->pool, seen.block, true);
+    return status;
+}
+
+pinpool_status pinpool_lazy_wait(const void *ptr, int64_t timeout_ms)
+{
+    struct lookup seen;
+    pinpool_status status = check_timeout(timeout_ms, __func__);
+    if (status != PINPOOL_OK || !ptr)
+        return status;
+    if (!map_find_live(ptr, &seen))
+        return pp_error_unknown_pointer(__func__, ptr);
+    bool is_named = mark_of(&seen) & NAMED;
+    if (!pool_is_inherited(seen.block->pool)) {
+        status = is_named ? turn_names_into_uses(seen) : PINPOOL_OK;
+        return status == PINPOOL_OK ? pinpool_wait(ptr, timeout_ms) : status;
+    }
+    if (is_named || (seen.state & (BLOCK_USES | BLOCK_HELD)))
+        return FAIL(PINPOOL_ERR_FORKED, "a copy of this memory may have been running at the fork, "
+                                        "and a child cannot follow it; wait before the fork");
+    return PINPOOL_OK;
+}
+
+pinpool_status pinpool_lazy_synchronize(void)
+{
+    DEFER_CANCELLATION();
+    pinpool_status status = pp_gpu_load();
+    if (status != PINPOOL_OK)
+        return status == PINPOOL_ERR_NO_DEVICE ? PINPOOL_OK : status;
+    return pp_gpu_wait_for_all() == 0 ? PINPOOL_OK : PINPOOL_ERR_CUDA;
 }
 
 static pinpool_status check_streams(const pinpool_device_stream *more, size_t count,
@@ -217,7 +297,7 @@ pinpool_status pinpool_lazy_free(void *ptr, const pinpool_device_stream *more, s
     struct lookup seen;
     if (!map_find_base(ptr, &seen) || pool_is_inherited(seen.block->pool))
         return pinpool_free(ptr); /* which has the right answer for these */
-    if (is_marked(&seen, PUT_OFF))
+    if (mark_of(&seen) & PUT_OFF)
         return pp_error_unknown_pointer(__func__, ptr);
     struct deferred_streams *entry = pp_deferred_take(ptr);
     if (count == 0 && !entry)
@@ -243,5 +323,5 @@ pinpool_status pinpool_lazy_watch(const pinpool_device_stream *streams, size_t c
 
 uint64_t pinpool_lazy_taken_from_children(void)
 {
-    return pp_withheld_given_up;
+    return 0;
 }

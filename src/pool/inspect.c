@@ -64,8 +64,8 @@ pinpool_status pinpool_get_stats(pinpool_pool *pool, pinpool_stats *stats, size_
     if (status != PINPOOL_OK)
         return status;
     /* Finished uses would count as pending, and cached blocks would hide the free runs. */
-    pp_withheld_review(&pool->budget.withheld);
     pp_tracker_poll(&pool->tracker);
+    pp_budget_review_withheld(&pool->budget);
     pp_caches_gather(&pool->caches);
     pinpool_stats now = read_stats(pool);
     copy_struct(stats, stats_size, &now, sizeof now);

@@ -51,7 +51,7 @@ pinpool_status pp_pool_create(const struct settings *settings, const struct host
                                    .debug = settings->debug ? &pool->debug : NULL};
     pp_queue_init(&pool->budget.queue);
     pp_borrowers_init(&pool->budget.borrowers);
-    pp_withheld_init(&pool->budget.withheld, pp_pool_end_withholding);
+    pp_withheld_init(&pool->budget.withheld, &pool->caches, &pool->backing);
     pp_registrations_init(&pool->registrations);
     pp_tracker_init(&pool->tracker, (struct retirer){pp_pool_end_use, pool},
                     (struct hold_watcher){pp_pool_begin_graph_use, pp_pool_end_graph_use, pool});
@@ -127,13 +127,13 @@ pinpool_status pp_pool_check_destroyable(pinpool_pool *pool, size_t own_blocks, 
 
 pinpool_status pp_pool_destroy(pinpool_pool *pool)
 {
-    pp_withheld_destroy(&pool->budget.withheld);
     pp_decay_destroy(&pool->decay);
     struct backoff backoff = {0};
     while (pp_tracker_poll(&pool->tracker))
         pp_backoff_pause(&backoff, NO_DEADLINE);
     if (pool->any_held_by_failure && pp_gpu_load() == PINPOOL_OK)
         pp_gpu_quiesce();
+    pp_withheld_destroy(&pool->budget.withheld);
     struct pool_client *staging = pool->staging;
     if (staging)
         staging->destroy(staging);

@@ -96,10 +96,6 @@ void pp_pool_hold(const void *ptr);
 void pp_pool_begin_graph_use(void *pool, void *block);
 void pp_pool_end_graph_use(void *pool, void *block);
 
-/* A forked child may read the live block, which is about to be freed; and that is over. */
-void pp_pool_withhold(struct lookup seen, struct lifetime lifetime);
-void pp_pool_end_withholding(struct block *block);
-
 /* Passes the caller's own use of a block on to a stream. A failure holds the block. */
 pinpool_status pp_pool_pass_use(pinpool_pool *pool, struct block *block, gpu_stream stream);
 

@@ -4,7 +4,7 @@
 #include "arena/address_map.h"
 #include "base/background.h"
 #include "base/cancel.h"
-#include "budget/watched.h"
+#include "binding/watched.h"
 
 #include <stdlib.h>
 

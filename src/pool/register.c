@@ -140,6 +140,15 @@ static pinpool_status charge_and_pin(pinpool_pool *pool, struct registration *re
     return status;
 }
 
+/* A block that is not pinned is ordinary memory, if the whole range lies in it. */
+static bool meets_block(const char *address, const char *memory, size_t size)
+{
+    struct lookup seen;
+    return map_find_live(address, &seen) && seen.block->size_class != REGISTERED_CLASS &&
+           (block_device_base(seen.block) || memory < seen.base ||
+            memory + size > seen.base + seen.size);
+}
+
 static pinpool_status check_arguments(const char *memory, size_t size, unsigned flags)
 {
     if (flags & ~PINPOOL_REGISTER_READ_ONLY)
@@ -149,9 +158,7 @@ static pinpool_status check_arguments(const char *memory, size_t size, unsigned 
     if (!memory || size == 0 || size > UINTPTR_MAX - (uintptr_t)memory)
         return FAIL(PINPOOL_ERR_INVALID, "pinpool_register: %zu bytes at %p are no range of memory",
                     size, (const void *)memory);
-    struct lookup seen;
-    if ((map_find_live(memory, &seen) || map_find_live(memory + size - 1, &seen)) &&
-        seen.block->size_class != REGISTERED_CLASS)
+    if (meets_block(memory, memory, size) || meets_block(memory + size - 1, memory, size))
         return FAIL(PINPOOL_ERR_INVALID, "the %zu bytes at %p overlap a pool's block", size,
                     (const void *)memory);
     return pp_mappings_check_pinnable(memory, size, !(flags & PINPOOL_REGISTER_READ_ONLY));

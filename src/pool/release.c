@@ -18,9 +18,18 @@ static ALWAYS_INLINE bool may_cache(const pinpool_pool *pool)
     return (LOAD_RELAXED(&pool->budget.queue.length) | LOAD_RELAXED(&pool->decay.asleep)) == 0;
 }
 
+static NOINLINE void withhold(pinpool_pool *pool, struct block *block)
+{
+    if (pool->settings.debug)
+        pp_debug_forget(&pool->debug, block);
+    pp_withheld_add(&pool->budget.withheld, block);
+}
+
 static void recycle(pinpool_pool *pool, struct thread_cache *cache, struct block *block)
 {
-    if (UNLIKELY(pool->settings.debug))
+    if (UNLIKELY(LOAD_RELAXED(&block->state) & BLOCK_INHERITED)) /* this thread owns the word */
+        withhold(pool, block);
+    else if (UNLIKELY(pool->settings.debug))
         pp_debug_quarantine(&pool->debug, block);
     else if (!cache || !may_cache(pool))
         pp_arenas_give(&pool->arenas, block);
@@ -89,24 +98,6 @@ void pp_pool_end_graph_use(void *pool, void *block)
                  (struct state_change){.uses_ended = 1, .clear = last ? BLOCK_HELD_BY_GRAPH : 0});
 }
 
-/* A waiter that joins the queue later gives the block up itself. */
-void pp_pool_withhold(struct lookup seen, struct lifetime lifetime)
-{
-    pinpool_pool *pool = seen.block->pool;
-    if (!block_change_if_live(seen.block, &seen.state, 1))
-        return;
-    change_state(pool, seen.block, (struct state_change){.set = BLOCK_HELD_BY_CHILD});
-    pp_withheld_add(&pool->budget.withheld, seen.block, lifetime);
-    if (pool->budget.queue.length > 0)
-        (void)pp_withheld_give_up(&pool->budget.withheld);
-}
-
-void pp_pool_end_withholding(struct block *block)
-{
-    change_state(block->pool, block,
-                 (struct state_change){.uses_ended = 1, .clear = BLOCK_HELD_BY_CHILD});
-}
-
 static ALWAYS_INLINE pinpool_status count_free(pinpool_pool *pool, struct thread_cache *cache,
                                                size_t size)
 {
@@ -144,8 +135,9 @@ static ALWAYS_INLINE pinpool_status free_block(struct lookup seen, const char *c
     if (UNLIKELY(!block_change_if_live(seen.block, &seen.state, -BLOCK_LIVE)))
         return pp_error_unknown_pointer(call, seen.base);
     struct thread_cache *cache = pp_recent_cache.cache;
-    if (LIKELY(!(seen.state & (BLOCK_USES | BLOCK_HELD)) && caches_mine_is_recent(&pool->caches) &&
-               may_cache(pool) && cache_push(cache, seen.block)))
+    if (LIKELY(!(seen.state & (BLOCK_USES | BLOCK_HELD | BLOCK_INHERITED)) &&
+               caches_mine_is_recent(&pool->caches) && may_cache(pool) &&
+               cache_push(cache, seen.block)))
         return count_free(pool, cache, seen.size);
     return finish_free(pool, seen.block, seen.state, seen.size);
 }

@@ -9,11 +9,13 @@ pinpool_status pinpool_trim(pinpool_pool *pool, size_t keep_bytes)
     if (status != PINPOOL_OK)
         return status;
     DEFER_CANCELLATION();
-    pp_withheld_review(&pool->budget.withheld);
     pp_tracker_trim(&pool->tracker);
     /* Waits for a graph's destructor that has lowered held_bytes, and has yet to recycle. */
     (void)pp_graph_holds_owned(&pool->tracker.graphs);
+    pp_budget_review_withheld(&pool->budget);
     pp_debug_release_all(&pool->debug);
+    if (keep_bytes < pool->backing.pinned_bytes)
+        (void)pp_withheld_unpin(&pool->budget.withheld);
     pp_caches_gather(&pool->caches);
     pp_borrowers_trim(&pool->budget.borrowers, keep_bytes);
     status = pp_backing_trim(&pool->backing, keep_bytes);

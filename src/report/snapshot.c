@@ -79,7 +79,7 @@ static size_t reserved_bytes_of(const pinpool_pool *pool, const struct chunk *ch
     return chunk->reserved ? chunk->size : 0;
 }
 
-static void visit_extent(void *context, const struct extent *extent)
+static void visit_extent(void *context, struct extent *extent)
 {
     const struct walk *walk = context;
     struct snapshot *snapshot = walk->snapshot;

@@ -1,5 +1,6 @@
 #include "source/shared_file.h"
 
+#include "base/cancel.h"
 #include "base/descriptor.h"
 #include "base/error.h"
 #include "base/shared_map.h"
@@ -13,7 +14,8 @@ struct file_range {
     struct list link;
     size_t offset;
     size_t size;
-    char *base;
+    char *base; /* NULL while it is only withheld */
+    struct lifetime withheld_for;
 };
 
 static pinpool_status cannot_make_memory(void)
@@ -58,7 +60,7 @@ pinpool_status pp_shared_file_open(struct shared_file *shared, size_t fixed_size
     return status;
 }
 
-/* A range that is left belongs to a chunk that the driver refused to unpin. */
+/* A range that is left is withheld, or belongs to a chunk that the driver refused to unpin. */
 void pp_shared_file_close(struct shared_file *shared)
 {
     for (struct list *node; (node = list_pop_front(&shared->ranges));)
@@ -93,7 +95,7 @@ pinpool_status pp_shared_file_map(struct shared_file *shared, size_t size, void 
     struct file_range *range = malloc(sizeof *range);
     if (!range)
         return FAIL_NO_METADATA();
-    *range = (struct file_range){.size = size};
+    *range = (struct file_range){.size = size, .withheld_for = NO_LIFETIME};
     lock_acquire(&shared->lock);
     pinpool_status status = place(shared, range);
     lock_release(&shared->lock);
@@ -108,24 +110,62 @@ static struct file_range *range_around(struct shared_file *shared, const void *a
 {
     lock_acquire(&shared->lock);
     struct file_range *range = CONTAINER_OF(shared->ranges.next, struct file_range, link);
-    while ((uintptr_t)address - (uintptr_t)range->base >= range->size)
+    while (!range->base || (uintptr_t)address - (uintptr_t)range->base >= range->size)
         range = CONTAINER_OF(range->link.next, struct file_range, link);
     lock_release(&shared->lock);
     return range;
+}
+
+static void drop_pages(const struct shared_file *shared, const struct file_range *range)
+{
+    if (!shared->fixed_size)
+        (void)fallocate(shared->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                        (off_t)range->offset, (off_t)range->size);
 }
 
 /* The range stays in the list until its pages are gone, or they could be its next user's. */
 void pp_shared_file_unmap(struct shared_file *shared, void *base)
 {
     struct file_range *range = range_around(shared, base);
-    if (!shared->fixed_size)
-        (void)fallocate(shared->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-                        (off_t)range->offset, (off_t)range->size);
+    size_t size = range->size;
+    bool is_withheld = pp_forks_child_shares(range->withheld_for);
+    if (!is_withheld)
+        drop_pages(shared, range);
     lock_acquire(&shared->lock);
-    list_remove(&range->link);
+    range->base = NULL;
+    if (is_withheld) {
+        shared->withheld_count++;
+    } else {
+        list_remove(&range->link);
+        free(range);
+    }
     lock_release(&shared->lock);
-    munmap(base, range->size);
-    free(range);
+    munmap(base, size);
+}
+
+void pp_shared_file_withhold(struct shared_file *shared, void *base, struct lifetime lifetime)
+{
+    range_around(shared, base)->withheld_for = lifetime;
+}
+
+void pp_shared_file_review(struct shared_file *shared)
+{
+    if (shared->withheld_count == 0)
+        return;
+    DEFER_CANCELLATION();
+    (void)pp_forks_poll();
+    lock_acquire(&shared->lock);
+    for (struct list *node = shared->ranges.next; node != &shared->ranges;) {
+        struct file_range *range = CONTAINER_OF(node, struct file_range, link);
+        node = node->next;
+        if (range->base || pp_forks_child_shares(range->withheld_for))
+            continue;
+        drop_pages(shared, range);
+        list_remove(&range->link);
+        free(range);
+        shared->withheld_count--;
+    }
+    lock_release(&shared->lock);
 }
 
 uint64_t pp_shared_file_offset(struct shared_file *shared, const void *address)

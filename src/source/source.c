@@ -104,7 +104,7 @@ pinpool_status pp_source_use_device(struct source *source)
 
 bool pp_source_is_shared_with_children(const struct source *source)
 {
-    return source->ops->is_drivers ||
+    return source->ops->is_drivers || source->shared ||
            (source->kind == SOURCE_REGISTER && pp_register_sharing(source) == MAP_SHARED);
 }
 

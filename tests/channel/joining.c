@@ -1,8 +1,10 @@
 /* A producer joins, or is told why not, whatever the kernel and the consumer lack. */
 #include "channel/support.h"
+#include "channel/wire.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -61,6 +63,31 @@ TEST_EACH_WITH(ROOT, another_user_gets_no_memory, ways_to_ask)
     peer_option = ways_to_ask[_i];
     set_up("source=pageable", MIB);
     expect_success(fork_producer(join_as_another_user));
+}
+
+static void *greet_as_another_version(void *listener)
+{
+    int connection = accept(*(int *)listener, NULL, NULL);
+    struct wire_reply greeting = {.version = WIRE_VERSION - 1};
+    REQUIRE(send(connection, &greeting, sizeof greeting, 0) == sizeof greeting);
+    REQUIRE(recv(connection, &greeting, sizeof greeting, 0) == 0);
+    close(connection);
+    return NULL;
+}
+
+TEST(a_channel_of_another_version_is_a_clear_error)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    char *name = address.sun_path + 1;
+    int length = snprintf(name, ADDRESS_BYTES, "pinpool-%d-older", getpid());
+    int listener = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+    REQUIRE(bind(listener, (void *)&address, (socklen_t)(name + length - (char *)&address)) == 0);
+    REQUIRE(listen(listener, 1) == 0);
+    pthread_t thread = start_thread(greet_as_another_version, &listener);
+    EXPECT(PINPOOL_ERR_UNSUPPORTED, pinpool_producer_connect(name, &(pinpool_producer *){NULL}));
+    EXPECT_MESSAGE("another version");
+    join_thread(thread);
+    close(listener);
 }
 
 static struct rlimit usual;

@@ -1,9 +1,12 @@
 /* What a forked child gets of a pool's memory, and what the parent keeps for it. */
 #include "support/child.h"
 #include "support/fixtures.h"
+#include "support/reader.h"
 
 #include <errno.h>
 #include <pinpool/lazy.h>
+#include <signal.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -102,31 +105,6 @@ static char *lazy_block(size_t size, int value)
     return memset(block, value, size);
 }
 
-struct reader {
-    pid_t pid;
-    int go;
-};
-
-/* A child that compares the block when it is told to. */
-static struct reader start_reader(const void *block, size_t size)
-{
-    int ends[2];
-    REQUIRE(pipe(ends) == 0);
-    pid_t pid = fork();
-    if (pid == 0)
-        _exit(read(ends[0], &(char){0}, 1) != 1 || !all_bytes_are(block, size, 5));
-    close(ends[0]);
-    return (struct reader){pid, ends[1]};
-}
-
-static bool saw_its_bytes(struct reader reader)
-{
-    int status = -1;
-    REQUIRE(write(reader.go, "", 1) == 1 && waitpid(reader.pid, &status, 0) == reader.pid);
-    close(reader.go);
-    return status == 0;
-}
-
 static void churn(size_t size)
 {
     for (int i = 0; i < 4; i++)
@@ -143,7 +121,7 @@ static const size_t sizes[] = {100, MIB, 70 * MIB};
 TEST_EACH(a_lazy_block_that_was_live_at_a_fork_is_kept_until_the_last_child_is_gone, sizes)
 {
     size_t size = sizes[_i];
-    pool = new_pool(NULL);
+    pool = new_pool("shrink_before_growth=off");
     char *block = lazy_block(size, 5);
     struct reader first = start_reader(block, size);
     struct reader second = start_reader(block, size);
@@ -151,12 +129,12 @@ TEST_EACH(a_lazy_block_that_was_live_at_a_fork_is_kept_until_the_last_child_is_g
     CUDA(cudaDeviceSynchronize());
     churn(size);
     ck_assert(saw_its_bytes(second));
-    OK(pinpool_trim(pool, 0));
     churn(size);
     ck_assert_uint_eq(stats_of(pool).held_bytes, withheld(size));
     ck_assert(saw_its_bytes(first));
+    ck_assert(stats_of(pool).held_bytes == 0 && pinpool_lazy_taken_from_children() == 0);
     OK(pinpool_trim(pool, 0));
-    ck_assert(stats_of(pool).pinned_bytes == 0 && pinpool_lazy_taken_from_children() == 0);
+    ck_assert_uint_eq(stats_of(pool).pinned_bytes, 0);
 }
 
 TEST(a_long_lived_child_keeps_nothing_that_came_after_it)
@@ -179,41 +157,207 @@ TEST(a_long_lived_child_keeps_nothing_that_came_after_it)
 
 static const bool either[] = {false, true};
 
-TEST_EACH(a_child_never_makes_the_budget_fail, either)
+TEST_EACH(at_the_budget_a_childs_memory_is_replaced, either)
 {
     pool = new_pool("max_pinned=4M");
     char *block = lazy_block(4 * MIB, 5);
-    struct reader reader = start_reader(block, MIB);
+    struct reader reader = start_reader(block, 4 * MIB);
     struct allocation request = {.pool = pool, .size = 4 * MIB, .timeout_ms = PINPOOL_WAIT_FOREVER};
     if (either[_i])
         start_waiting_request(&request);
     OK(pinpool_lazy_free(block, NULL, 0));
     if (either[_i])
         expect_served(&request);
-    OK(pinpool_free(must_alloc(pool, 4 * MIB)));
-    ck_assert_uint_eq(pinpool_lazy_taken_from_children(), withheld(1));
-    (void)saw_its_bytes(reader);
-}
-
-TEST(a_request_that_must_fail_takes_nothing_from_a_child)
-{
-    pool = new_pool("max_pinned=8M");
-    new_block(pool, 4 * MIB);
-    char *block = lazy_block(2 * MIB, 5);
-    struct reader reader = start_reader(block, MIB);
-    OK(pinpool_lazy_free(block, NULL, 0));
-    void *more;
-    EXPECT(PINPOOL_ERR_BUDGET, pinpool_alloc(pool, 6 * MIB, &more));
-    churn(2 * MIB);
+    churn(4 * MIB);
     ck_assert(saw_its_bytes(reader));
 }
 
-TEST(a_pool_may_end_before_the_child_that_reads_it)
+TEST(at_the_budget_a_childs_pending_block_is_waited_for_and_replaced)
 {
-    OK(pinpool_create(on_source(NULL), &pool));
+    pool = new_pool("max_pinned=4M");
+    char *block = lazy_block(4 * MIB, 5);
+    struct reader reader = start_reader(block, 4 * MIB);
+    OK(pinpool_lazy_free(block, &(pinpool_device_stream){new_stopped_stream(), 0}, 1));
+    pthread_t resumer = resume_later();
+    churn(4 * MIB);
+    join_thread(resumer);
+    ck_assert(saw_its_bytes(reader));
+}
+
+static const char *const modes[] = {"max_pinned=8M", "max_pinned=8M,debug=on,quarantine=0",
+                                    "max_pinned=7M"};
+
+/* Some blocks are inherited, and the others are freed first. Sizes are from slots to granules. */
+TEST_EACH(inherited_blocks_of_any_sizes_give_the_whole_budget_back, modes)
+{
+    pool = new_pool(modes[_i]);
+    for (unsigned seed = 1; seed <= 12; seed++) {
+        char *blocks[40];
+        size_t lengths[ARRAY_LENGTH(blocks)];
+        size_t count = 0;
+        unsigned random = seed;
+        for (size_t total = 0; count < ARRAY_LENGTH(blocks) && total < 2 * MIB; count++) {
+            total += lengths[count] = 1 + (size_t)rand_r(&random) % (64U << rand_r(&random) % 15);
+            blocks[count] = lazy_block(lengths[count], 5);
+        }
+        for (size_t i = 0; i < count; i += 3)
+            OK(pinpool_lazy_free(blocks[i], NULL, 0));
+        struct reader readers[ARRAY_LENGTH(blocks)];
+        for (size_t i = 1; i < count; i += 3)
+            readers[i] = start_reader(blocks[i], lengths[i]);
+        for (size_t i = 0; i < count; i++)
+            OK(pinpool_lazy_free(i % 3 ? blocks[i] : NULL, NULL, 0));
+        churn(stats_of(pool).max_pinned_bytes);
+        ck_assert_uint_eq(stats_of(pool).held_bytes, 0);
+        for (size_t i = 1; i < count; i += 3)
+            ck_assert(saw_its_bytes(readers[i]));
+        OK(pinpool_trim(pool, 0));
+    }
+}
+
+TEST_EACH(a_trim_unpins_what_only_a_child_needs, sizes)
+{
+    pool = new_pool(NULL);
+    char *block = lazy_block(sizes[_i], 5);
+    struct reader reader = start_reader(block, sizes[_i]);
+    OK(pinpool_lazy_free(block, NULL, 0));
+    OK(pinpool_trim(pool, 0));
+    ck_assert_uint_eq(stats_of(pool).pinned_bytes + stats_of(pool).held_bytes, 0);
+    churn(sizes[_i]);
+    ck_assert(saw_its_bytes(reader));
+}
+
+TEST(growth_unpins_what_only_a_child_needs)
+{
+    pool = new_pool(NULL);
+    char *block = lazy_block(128 * MIB, 5);
+    struct reader reader = start_reader(block, 128 * MIB);
+    OK(pinpool_lazy_free(block, NULL, 0));
+    churn(128 * MIB);
+    ck_assert_uint_eq(stats_of(pool).peak_pinned_bytes, 128 * MIB);
+    ck_assert(saw_its_bytes(reader));
+}
+
+TEST(a_live_neighbour_keeps_only_its_own_granules_of_a_childs_block)
+{
+    pool = new_pool("source=vmm");
+    new_block(pool, MIB);
+    char *block = lazy_block(8 * MIB, 5);
+    new_block(pool, MIB / 2);
+    struct reader reader = start_reader(block, 8 * MIB);
+    OK(pinpool_lazy_free(block, NULL, 0));
+    OK(pinpool_trim(pool, 0));
+    ck_assert_uint_eq(stats_of(pool).pinned_bytes, 4 * MIB);
+    ck_assert_uint_eq(stats_of(pool).held_bytes, 2 * MIB);
+    churn(MIB);
+    churn(6 * MIB);
+    ck_assert(saw_its_bytes(reader));
+    ck_assert_uint_eq(stats_of(pool).held_bytes, 0);
+}
+
+static const char *const tight[] = {"max_pinned=2M", "max_pinned=2M,reserve=2M"};
+
+TEST_EACH(memory_that_cannot_be_replaced_fails_the_allocation_and_says_why, tight)
+{
+    pool = new_pool(tight[_i]);
+    if (_i == 0)
+        new_block(pool, 100);
+    char *block = lazy_block(3 * MIB / 2, 5);
+    struct reader reader = start_reader(block, 3 * MIB / 2);
+    OK(pinpool_lazy_free(block, NULL, 0));
+    if (withheld(1)) {
+        EXPECT(PINPOOL_ERR_BUDGET, pinpool_alloc(pool, MIB, &(void *){NULL}));
+        EXPECT_MESSAGE("forked children");
+    }
+    churn(100 * KIB);
+    ck_assert(saw_its_bytes(reader));
+    churn(MIB);
+}
+
+SIM_TEST(memory_that_the_driver_will_not_unpin_stays_the_childs)
+{
+    pool = new_pool(NULL);
+    char *block = lazy_block(2 * MIB, 5);
+    struct reader reader = start_reader(block, 2 * MIB);
+    OK(pinpool_lazy_free(block, NULL, 0));
+    sim->fail_call(call_on_source("cudaFreeHost"), withheld(1) ? 1 : 0, cudaErrorUnknown);
+    OK(pinpool_trim(pool, 0));
+    ck_assert_uint_eq(stats_of(pool).held_bytes, withheld(2 * MIB));
+    churn(2 * MIB);
+    ck_assert(saw_its_bytes(reader));
+    ck_assert_uint_eq(stats_of(pool).held_bytes, 0);
+}
+
+TEST(a_child_that_calls_exec_keeps_nothing)
+{
+    pool = new_pool(NULL);
+    char *block = lazy_block(MIB, 5);
+    pid_t child = fork();
+    if (child == 0)
+        _exit(execlp("sleep", "sleep", "1000", NULL));
+    OK(pinpool_lazy_free(block, NULL, 0));
+    while (stats_of(pool).held_bytes > 0)
+        sleep_ms(1);
+    ck_assert(waitpid(child, NULL, WNOHANG) == 0 && kill(child, SIGKILL) == 0);
+    ck_assert_int_eq(waitpid(child, NULL, 0), child);
+}
+
+static const unsigned adoptions[] = {0, PINPOOL_LAZY_RECORD_AT_ONCE};
+
+TEST_EACH(an_adopted_block_is_kept_too, adoptions)
+{
+    pool = new_pool(NULL);
+    char *block = memset(must_alloc(pool, MIB), 5, MIB);
+    OK(pinpool_lazy_adopt(block, adoptions[_i]));
+    struct reader reader = start_reader(block, MIB);
+    OK(pinpool_lazy_free(block, NULL, 0));
+    churn(MIB);
+    ck_assert(saw_its_bytes(reader));
+}
+
+static const char *const endings[] = {NULL, "debug=on"};
+
+TEST_EACH(a_pool_may_end_before_the_child_that_reads_it, endings)
+{
+    OK(pinpool_create(on_source(endings[_i]), &pool));
     char *block = lazy_block(MIB, 5);
     struct reader reader = start_reader(block, MIB);
     OK(pinpool_lazy_free(block, NULL, 0));
     OK(pinpool_destroy(pool));
+    pool = new_pool(NULL);
+    churn(MIB);
     ck_assert(saw_its_bytes(reader));
+}
+
+static void *churn_until_stopped(void *unused)
+{
+    for (unsigned random = 1; !stopping;) {
+        void *block;
+        size_t size = 1 + (size_t)rand_r(&random) % (256U << rand_r(&random) % 14);
+        OK(pinpool_lazy_alloc(pool, size, &block));
+        OK(pinpool_lazy_free(memset(block, 6, size), NULL, 0));
+        if (rand_r(&random) % 8 == 0)
+            OK(pinpool_trim(pool, 0));
+    }
+    return unused;
+}
+
+TEST(children_keep_their_bytes_beside_threads_that_allocate_and_trim)
+{
+    pool = new_pool(NULL);
+    pthread_t threads[] = {start_thread(churn_until_stopped, NULL),
+                           start_thread(churn_until_stopped, NULL)};
+    for (size_t i = 0; i < 40; i++) {
+        size_t size = (100 + i) << i % 16;
+        char *block = lazy_block(size, 5);
+        struct reader reader = start_reader(block, size);
+        OK(pinpool_lazy_free(block, NULL, 0));
+        churn(size);
+        sleep_ms(2);
+        ck_assert(saw_its_bytes(reader));
+    }
+    stopping = true;
+    for (size_t i = 0; i < ARRAY_LENGTH(threads); i++)
+        join_thread(threads[i]);
+    ck_assert_uint_eq(stats_of(pool).held_bytes, 0);
 }

@@ -289,3 +289,17 @@ TEST(a_pageable_pool_follows_it_with_no_gpu)
     OK(pinpool_record(memory, NULL));
     OK(pinpool_unregister(memory));
 }
+
+TEST(a_block_that_is_not_pinned_can_be_pinned_in_place)
+{
+    pool = new_pool(NULL);
+    char *block = new_block(new_pool("source=pageable"), MIB);
+    EXPECT(PINPOOL_ERR_INVALID, pinpool_register(pool, block + 1, MIB, 0));
+    OK(pinpool_register(pool, block, MIB, 0));
+    cudaStream_t stream = new_stopped_stream();
+    OK(pinpool_record(block + 9, stream));
+    pthread_t resumer = resume_later();
+    OK(pinpool_unregister(block));
+    CUDA(cudaStreamQuery(stream));
+    join_thread(resumer);
+}

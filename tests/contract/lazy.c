@@ -314,3 +314,93 @@ TEST_WITH(CHUNKS, growth_unpins_first_only_while_the_watched_streams_are_idle)
     ck_assert_uint_eq(stats_of(pool).pinned_bytes, 400 * MIB);
     EXPECT(PINPOOL_ERR_INVALID, pinpool_lazy_watch(NULL, 1));
 }
+
+static void *grow(void *unused)
+{
+    OK(pinpool_free(must_alloc(pool, 80 * MIB)));
+    return unused;
+}
+
+static const char *const looks[] = {"cuEventCreate", "cuEventRecord", "cuEventQuery"};
+
+TEST_EACH_WITH(SIMULATOR | CHUNKS, a_capture_may_begin_while_a_watched_stream_is_looked_at, looks)
+{
+    pool = new_pool(NULL);
+    cudaStream_t stream = new_stream();
+    OK(pinpool_lazy_watch(&(pinpool_device_stream){stream, 0}, 1));
+    OK(pinpool_free(must_alloc(pool, 70 * MIB)));
+    sim->hang(looks[_i]);
+    pthread_t thread = start_thread(grow, NULL);
+    sim->await_hang();
+    CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    sim->resume();
+    join_thread(thread);
+    CUDA(cudaGraphDestroy(end_capture(stream)));
+}
+
+TEST(a_wait_covers_the_named_streams_once_and_the_free_still_records_them)
+{
+    pool = new_pool(NULL);
+    char *block = lazy_block(MIB);
+    cudaStream_t stream = new_stopped_stream();
+    OK(pinpool_lazy_record(block, on(stream)));
+    EXPECT(PINPOOL_ERR_TIMEOUT, pinpool_lazy_wait(block + 9, 0));
+    resume_stream();
+    OK(pinpool_lazy_wait(block, PINPOOL_WAIT_FOREVER));
+    CUDA(cudaStreamSynchronize(stream));
+    stop_stream(stream);
+    OK(pinpool_lazy_wait(block, 0));
+    OK(pinpool_lazy_free(block, NULL, 0));
+    ck_assert_uint_eq(stats_of(pool).pending_bytes, MIB);
+    resume_and_finish(stream);
+    EXPECT(PINPOOL_ERR_UNKNOWN_POINTER, pinpool_lazy_wait(block, 0));
+}
+
+TEST(a_wait_is_busy_while_a_named_stream_captures_and_leaves_the_capture_whole)
+{
+    pool = new_pool(NULL);
+    char *block = lazy_block(MIB);
+    cudaStream_t stream = new_stream();
+    OK(pinpool_lazy_record(block, on(stream)));
+    CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    EXPECT(PINPOOL_ERR_BUSY, pinpool_lazy_wait(block, 0));
+    OK(pinpool_lazy_synchronize());
+    CUDA(cudaGraphDestroy(end_capture(stream)));
+    stop_stream(stream);
+    EXPECT(PINPOOL_ERR_TIMEOUT, pinpool_lazy_wait(block, 0));
+    pthread_t resumer = resume_later();
+    OK(pinpool_lazy_synchronize());
+    CUDA(cudaStreamQuery(stream));
+    join_thread(resumer);
+    OK(pinpool_lazy_free(block, NULL, 0));
+}
+
+static void be_refused_the_wait(void *block)
+{
+    EXPECT(PINPOOL_ERR_FORKED, pinpool_lazy_wait(block, PINPOOL_WAIT_FOREVER));
+    EXPECT(PINPOOL_ERR_FORKED, pinpool_lazy_synchronize());
+}
+
+static void have_nothing_to_wait_for(void *block)
+{
+    OK(pinpool_lazy_wait(block, PINPOOL_WAIT_FOREVER));
+}
+
+static const unsigned adoptions[] = {0, PINPOOL_LAZY_RECORD_AT_ONCE};
+
+TEST_EACH(a_childs_wait_succeeds_only_if_the_parents_has, adoptions)
+{
+    pool = new_pool(NULL);
+    void *block = must_alloc(pool, MIB);
+    EXPECT(PINPOOL_ERR_INVALID, pinpool_lazy_adopt(block, 2));
+    EXPECT(PINPOOL_ERR_UNKNOWN_POINTER, pinpool_lazy_adopt((char *)block + 1, 0));
+    OK(pinpool_lazy_adopt(block, adoptions[_i]));
+    cudaStream_t stream = new_stopped_stream();
+    OK(pinpool_lazy_record(block, on(stream)));
+    EXPECT(adoptions[_i] ? PINPOOL_ERR_TIMEOUT : PINPOOL_OK, pinpool_wait(block, 0));
+    run_in_child(be_refused_the_wait, block);
+    resume_and_finish(stream);
+    OK(pinpool_lazy_wait(block, PINPOOL_WAIT_FOREVER));
+    run_in_child(have_nothing_to_wait_for, block);
+    OK(pinpool_lazy_free(block, NULL, 0));
+}

@@ -1,6 +1,6 @@
 /* A framework's streams. While one is busy, an unpin that can be put off would wait for it. */
-#ifndef PINPOOL_BUDGET_WATCHED_H
-#define PINPOOL_BUDGET_WATCHED_H
+#ifndef PINPOOL_BINDING_WATCHED_H
+#define PINPOOL_BINDING_WATCHED_H
 
 #include <pinpool/lazy.h>
 #include <stdbool.h>

@@ -1,4 +1,4 @@
-#include "budget/watched.h"
+#include "binding/watched.h"
 
 #include "base/error.h"
 #include "base/util.h"
@@ -38,8 +38,11 @@ static bool is_busy(pinpool_device_stream named)
 {
     struct gpu_device guard;
     bool has_another;
-    if (pp_gpu_guard_context_of(named.stream, (int)named.device, &guard, &has_another) !=
-        PINPOOL_OK)
+    int device = named.device >= 0 && named.device <= INT16_MAX ? (int)named.device : 0;
+    /* In its device's context if that has one, since asking for the stream's ruins a capture. */
+    if (pp_gpu_guard_context_of(NULL, device, &guard, &has_another) != PINPOOL_OK &&
+        (pp_gpu_is_legacy_stream(named.stream) ||
+         pp_gpu_guard_context(named.stream, &guard) != PINPOOL_OK))
         return false;
     bool busy = pp_gpu_is_busy(named.stream);
     pp_gpu_end_guard(&guard);
