@@ -4,11 +4,11 @@ Usage: prebuild_shims.py COMPILER HEADERS OUTPUT. The releases' headers are kept
 UV names the program uv, which finds their wheels.
 """
 
-import gzip
 import itertools
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,8 +18,8 @@ from pathlib import Path
 import fsspec
 
 HERE = Path(__file__).parent.resolve()
-SHIM = runpy.run_path(str(HERE / "pinpool/torch/_shims.py"))
-WANTED = re.compile(r"torch/include/(c10/|torch/headeronly/|ATen/(core/|detail/|[^/]*$))")
+SHIM = runpy.run_path(str(HERE / "pinpool/torch/_allocator/fingerprint.py"))
+WANTED = re.compile(r"torch/include/(c10/|libshm|torch/headeronly/|ATen/(core/|detail/|[^/]*$))")
 # What manylinux_2_28 promises.
 NEWEST_SYMBOLS = {"GLIBC": (2, 28), "GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11), "GCC": (7, 0, 0)}
 
@@ -39,12 +39,13 @@ def wheel_of(release: str) -> str | None:
 def headers_of(release: str, cache: Path) -> Path | None:
     """Only those parts of the wheel are downloaded."""
     folder = cache / release
-    if not folder.exists():
+    if not (folder / "torch/include/libshm.h").exists():
         if not (url := wheel_of(release)):
             return None
         partial = cache / f"{release}.partial"
         with fsspec.open(url, block_size=4 << 20) as file, zipfile.ZipFile(file) as wheel:
             wheel.extractall(partial, [name for name in wheel.namelist() if WANTED.match(name)])
+        shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)
     return folder / "torch/include"
 
@@ -79,9 +80,9 @@ def main(compiler: str, cache: Path, output: Path) -> None:
         for patch in itertools.count():
             if not (include := headers_of(f"2.{minor}.{patch}", cache)):
                 break
-            file = output / f"{SHIM['fingerprint'](include, minor, has_cxx11_abi=True)}.gz"
-            if not file.exists():
-                file.write_bytes(gzip.compress(compiled(compiler, include, minor), mtime=0))
+            name = SHIM["fingerprint"](include, minor, has_cxx11_abi=True)
+            if not (file := output / f"{name}.gz").exists():
+                file.write_bytes(SHIM["packed"](name, compiled(compiler, include, minor)))
             print(f"PyTorch 2.{minor}.{patch}: {file.name}", flush=True)
 
 

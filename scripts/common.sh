@@ -156,6 +156,7 @@ need_sim() {
 
 # Usage: need_python_version MAJOR.MINOR  Sets base_python to that one, from conda-forge.
 need_python_version() {
+    # shellcheck disable=SC2034 # for the scripts
     base_python=$cache_dir/python-$1/bin/python3
     conda_create "$cache_dir/python-$1" "python=$1"
 }

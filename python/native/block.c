@@ -1,6 +1,7 @@
 /* Blocks, and the calls on addresses. */
 #include "native.h"
 
+#include <pinpool/channel.h>
 #include <pinpool/lazy.h>
 #include <pinpool/stage.h>
 
@@ -32,7 +33,7 @@ typedef void (*release_buffer)(PyObject *exporter, struct buffer_view *view);
 /* Below this, a batch may still be in the CPU's cache when it is read. */
 #define MIN_UNCACHED_BATCH ((size_t)4 << 20)
 
-struct block *new_block(PyObject *type, PyObject *owner, PyObject *returned)
+struct block *new_block(PyObject *type, struct handle *owner)
 {
     if (!PyType_Check(type) ||
         !PyType_IsSubtype((PyTypeObject *)type, (PyTypeObject *)block_type)) {
@@ -40,10 +41,8 @@ struct block *new_block(PyObject *type, PyObject *owner, PyObject *returned)
         return NULL;
     }
     struct block *block = (struct block *)PyType_GenericAlloc((PyTypeObject *)type, 0);
-    if (block) {
-        block->owner = Py_NewRef(owner);
-        block->returned = returned == Py_None ? NULL : Py_NewRef(returned);
-    }
+    if (block)
+        block->owner = (struct handle *)Py_NewRef(&owner->base);
     return block;
 }
 
@@ -56,56 +55,45 @@ PyObject *block_or_raise(struct block *block, pinpool_status status)
     return NULL;
 }
 
-static int raise_again(void *error)
-{
-    PyErr_SetObject((PyObject *)Py_TYPE((PyObject *)error), error);
-    Py_DECREF((PyObject *)error);
-    return -1;
-}
-
-/* A destructor cannot raise, and the error may be a signal handler's, which must not be lost. */
-static void raise_soon(PyObject *context)
-{
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    PyErr_NormalizeException(&type, &error, &traceback);
-    if (is_main_thread() && Py_AddPendingCall(raise_again, error) == 0) {
-        Py_XDECREF(type);
-        Py_XDECREF(traceback);
-    } else {
-        PyErr_Restore(type, error, traceback);
-        PyErr_WriteUnraisable(context);
-    }
-}
-
-/* If the set cannot take it, the block leaks, which is safe. A subclass of set has a sweep. */
-static void hand_back(const struct block *block)
+/* If the set cannot take it, the block leaks, which is safe. */
+static void note_drop(const struct block *block)
 {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     PyObject *address = PyLong_FromVoidPtr(block->address);
-    if (address && PySet_Add(block->returned, address) == 0 &&
-        !PyAnySet_CheckExact(block->returned)) {
-        PyObject *none = PyObject_CallMethod(block->returned, "sweep", NULL);
-        if (!none)
-            raise_soon(block->returned);
-        Py_XDECREF(none);
-    }
+    if (address)
+        (void)PySet_Add(block->dropped, address);
     Py_XDECREF(address);
     PyErr_Restore(type, value, traceback);
 }
 
-/* Runs no Python code before the memory is dealt with, so Ctrl-C cannot come between. */
+/* A record may stall behind a host function that needs the GIL. A failure holds the block. */
+static void free_storage(const struct block *block)
+{
+    const struct handle *owner = block->owner;
+    bool trims = owner->trims_at_each_free;
+    size_t keep_bytes = owner->keep_bytes;
+    void *channel = owner->resource.pointer;
+    PyThreadState *state = PyEval_SaveThread();
+    (void)pinpool_lazy_free(block->address, NULL, 0);
+    if (trims)
+        (void)pinpool_channel_trim(channel, keep_bytes);
+    PyEval_RestoreThread(state);
+}
+
+/* Runs no Python code, so Ctrl-C cannot come between. At exit a named stream may be gone. */
 static void destroy(PyObject *object)
 {
     struct block *block = (struct block *)object;
     PyTypeObject *type = Py_TYPE(object);
-    if (!block->returned)
-        (void)pinpool_free(block->address);
-    else if (block->address)
-        hand_back(block);
-    Py_XDECREF(block->returned);
-    Py_XDECREF(block->owner);
+    if (block->dropped && block->address)
+        note_drop(block);
+    else if (!block->is_storage)
+        (void)pinpool_lazy_free(block->address, NULL, 0);
+    else if (Py_IsInitialized())
+        free_storage(block);
+    Py_XDECREF(block->dropped);
+    Py_DECREF(&block->owner->base);
     (__extension__(freefunc) PyType_GetSlot(type, Py_tp_free))(object);
     Py_DECREF(type);
 }
@@ -194,40 +182,26 @@ FUNCTION(wait_for_uses)
     pinpool_status status;
     if (!PyArg_ParseTuple(args, "O&L", as_address, &address, &timeout_ms))
         return NULL;
-    WAITING(NULL, status = pinpool_wait(address, timeout_ms));
+    WAITING(NULL, status = pinpool_lazy_wait(address, timeout_ms));
     return result_of(status);
 }
 
-/* From now on, the block's address goes to the set when it dies. */
-FUNCTION(lend)
+FUNCTION(synchronize)
 {
-    struct block *block;
-    PyObject *returned;
-    if (!PyArg_ParseTuple(args, "O!O!", block_type, &block, &PySet_Type, &returned))
-        return NULL;
-    if (!block->returned)
-        block->returned = Py_NewRef(returned);
-    return Py_NewRef(Py_None);
+    pinpool_status status;
+    (void)args;
+    WAITING(NULL, status = pinpool_lazy_synchronize());
+    return result_of(status);
 }
 
-/*
- * Frees the block after the streams, packed as pinpool_device_stream, if it is still in the set.
- * No signal handler and no other thread can come between taking it out and freeing it.
- */
-FUNCTION(free_returned)
+/* For a claimed block that the program is about to get. */
+FUNCTION(make_storage)
 {
-    PyObject *returned, *number;
-    void *address;
-    struct packed streams;
-    if (!PyArg_ParseTuple(args, "O!OO&", &PySet_Type, &returned, &number, as_packed, &streams) ||
-        !as_address(number, &address))
+    struct block *block;
+    if (!PyArg_ParseTuple(args, "O!", block_type, &block))
         return NULL;
-    pinpool_status status = PINPOOL_OK;
-    size_t count = streams.size / sizeof(pinpool_device_stream);
-    int found = PySet_Discard(returned, number);
-    if (found > 0)
-        WAITING(NULL, status = pinpool_lazy_free(address, streams.items, count));
-    return found < 0 ? NULL : result_of(status);
+    block->is_storage = true;
+    return result_of(pinpool_lazy_adopt(block->address, 0));
 }
 
 /* The pieces are packed as pinpool_copy. */
@@ -276,6 +250,7 @@ FUNCTION(read_bytes)
 }
 
 PyMethodDef block_functions[] = {
-    ENTRY(address_of),  ENTRY(record), ENTRY(wait_for_uses), ENTRY(lend), ENTRY(free_returned),
-    ENTRY(copy_pieces), ENTRY(gather), ENTRY(read_bytes),    {0},
+    ENTRY(address_of),   ENTRY(record),      ENTRY(wait_for_uses),
+    ENTRY(make_storage), ENTRY(synchronize), ENTRY(copy_pieces),
+    ENTRY(gather),       ENTRY(read_bytes),  {0},
 };

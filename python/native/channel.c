@@ -4,6 +4,29 @@
 #include <pinpool/channel.h>
 #include <pinpool/lazy.h>
 
+static pinpool_status read_stats(void *channel, pinpool_stats *stats)
+{
+    return pinpool_channel_get_stats(channel, stats, sizeof *stats);
+}
+
+static pinpool_status close_channel(void *channel, int64_t timeout_ms, bool *is_gone)
+{
+    pinpool_lazy_flush();
+    pinpool_status status = await_pending(read_stats, channel, timeout_ms);
+    if (status != PINPOOL_OK)
+        return status;
+    status = pinpool_channel_destroy(channel);
+    *is_gone = status != PINPOOL_ERR_BUSY && status != PINPOOL_ERR_FORKED;
+    return status;
+}
+
+static pinpool_status close_producer(void *producer, int64_t timeout_ms, bool *is_gone)
+{
+    (void)timeout_ms;
+    *is_gone = true;
+    return pinpool_producer_close(producer);
+}
+
 /* Gives its address. */
 FUNCTION(open_channel)
 {
@@ -18,23 +41,9 @@ FUNCTION(open_channel)
     WAITING(pool_handle, status = pinpool_channel_create_elastic(pool, size, &channel));
     if (status != PINPOOL_OK)
         return result_of(status);
-    handle->pointer = channel;
+    handle->resource =
+        (struct resource){channel, close_channel, 1000, Py_NewRef(&pool_handle->base)};
     return PyBytes_FromString(pinpool_channel_address(channel));
-}
-
-FUNCTION(close_channel)
-{
-    struct handle *handle;
-    if (!PyArg_ParseTuple(args, "O&", as_handle, &handle))
-        return NULL;
-    pinpool_channel *channel = detach(handle);
-    if (PyErr_Occurred())
-        return NULL;
-    pinpool_status status;
-    WAITING(handle, pinpool_lazy_flush(); status = pinpool_channel_destroy(channel));
-    if (status == PINPOOL_ERR_BUSY || status == PINPOOL_ERR_FORKED)
-        handle->pointer = channel;
-    return result_of(status);
 }
 
 FUNCTION(claim)
@@ -44,10 +53,10 @@ FUNCTION(claim)
     if (!PyArg_ParseTuple(args, "O&(KK)", as_open_handle, &handle, &token.words[0],
                           &token.words[1]))
         return NULL;
-    struct block *block = new_block(block_type, &handle->base, Py_None);
+    struct block *block = new_block(block_type, handle);
     if (!block)
         return NULL;
-    pinpool_channel *channel = handle->pointer;
+    pinpool_channel *channel = handle->resource.pointer;
     pinpool_status status;
     WAITING(handle, status = pinpool_channel_claim(channel, token, &block->address, &block->size));
     return block_or_raise(block, status);
@@ -60,7 +69,7 @@ FUNCTION(pin)
     struct block *block;
     if (!PyArg_ParseTuple(args, "O&O!", as_open_handle, &handle, block_type, &block))
         return NULL;
-    pinpool_channel *channel = handle->pointer;
+    pinpool_channel *channel = handle->resource.pointer;
     const void *before = block->address;
     pinpool_status status;
     WAITING(handle, status = pinpool_channel_pin(channel, &block->address));
@@ -73,10 +82,22 @@ FUNCTION(trim_channel)
     size_t keep;
     if (!PyArg_ParseTuple(args, "O&O&", as_open_handle, &handle, as_size, &keep))
         return NULL;
-    pinpool_channel *channel = handle->pointer;
+    pinpool_channel *channel = handle->resource.pointer;
     pinpool_status status;
     WAITING(handle, status = pinpool_channel_trim(channel, keep));
     return result_of(status);
+}
+
+/* With None, the frees no longer trim. */
+FUNCTION(trim_at_each_free)
+{
+    struct handle *handle;
+    PyObject *keep;
+    if (!PyArg_ParseTuple(args, "O&O", as_open_handle, &handle, &keep) ||
+        (keep != Py_None && !as_size(keep, &handle->keep_bytes)))
+        return NULL;
+    handle->trims_at_each_free = keep != Py_None;
+    return Py_NewRef(Py_None);
 }
 
 FUNCTION(discard)
@@ -85,7 +106,7 @@ FUNCTION(discard)
     long long pid;
     if (!PyArg_ParseTuple(args, "O&L", as_open_handle, &handle, &pid))
         return NULL;
-    pinpool_channel *channel = handle->pointer;
+    pinpool_channel *channel = handle->resource.pointer;
     pinpool_status status;
     WAITING(handle, status = pinpool_channel_discard(channel, pid));
     return result_of(status);
@@ -96,7 +117,7 @@ FUNCTION(channel_stats)
     struct handle *handle;
     if (!PyArg_ParseTuple(args, "O&", as_open_handle, &handle))
         return NULL;
-    pinpool_channel *channel = handle->pointer;
+    pinpool_channel *channel = handle->resource.pointer;
     pinpool_stats stats;
     pinpool_status status;
     WAITING(handle, status = pinpool_channel_get_stats(channel, &stats, sizeof stats));
@@ -111,31 +132,25 @@ FUNCTION(open_producer)
         return NULL;
     pinpool_producer *producer;
     pinpool_status status = pinpool_producer_connect(address, &producer);
-    handle->pointer = producer;
+    handle->resource = (struct resource){producer, close_producer, 0, NULL};
     return result_of(status);
-}
-
-FUNCTION(close_producer)
-{
-    struct handle *handle;
-    if (!PyArg_ParseTuple(args, "O&", as_handle, &handle))
-        return NULL;
-    return result_of(pinpool_producer_close(detach(handle)));
 }
 
 FUNCTION(take)
 {
     struct handle *handle;
     size_t size;
-    PyObject *returned;
+    PyObject *dropped;
     if (!PyArg_ParseTuple(args, "O&O&O!", as_open_handle, &handle, as_size, &size, &PySet_Type,
-                          &returned))
+                          &dropped))
         return NULL;
-    struct block *block = new_block(block_type, &handle->base, returned);
+    struct block *block = new_block(block_type, handle);
     if (!block)
         return NULL;
     block->size = size;
-    return block_or_raise(block, pinpool_producer_alloc(handle->pointer, size, 0, &block->address));
+    block->dropped = Py_NewRef(dropped);
+    return block_or_raise(
+        block, pinpool_producer_alloc(handle->resource.pointer, size, 0, &block->address));
 }
 
 FUNCTION(publish)
@@ -145,7 +160,7 @@ FUNCTION(publish)
     if (!PyArg_ParseTuple(args, "O&O&", as_open_handle, &handle, as_address, &address))
         return NULL;
     pinpool_token token;
-    pinpool_status status = pinpool_producer_publish(handle->pointer, address, &token);
+    pinpool_status status = pinpool_producer_publish(handle->resource.pointer, address, &token);
     return status == PINPOOL_OK ? Py_BuildValue("KK", token.words[0], token.words[1])
                                 : result_of(status);
 }
@@ -156,19 +171,18 @@ FUNCTION(give_back)
     void *address;
     if (!PyArg_ParseTuple(args, "O&O&", as_open_handle, &handle, as_address, &address))
         return NULL;
-    return result_of(pinpool_producer_free(handle->pointer, address));
+    return result_of(pinpool_producer_free(handle->resource.pointer, address));
 }
 
 PyMethodDef channel_functions[] = {
     ENTRY(open_channel),
-    ENTRY(close_channel),
     ENTRY(claim),
     ENTRY(pin),
     ENTRY(trim_channel),
+    ENTRY(trim_at_each_free),
     ENTRY(discard),
     ENTRY(channel_stats),
     ENTRY(open_producer),
-    ENTRY(close_producer),
     ENTRY(take),
     ENTRY(publish),
     ENTRY(give_back),

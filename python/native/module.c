@@ -23,7 +23,7 @@ PyObject *result_of(pinpool_status status)
     return NULL;
 }
 
-bool is_main_thread(void)
+static bool is_main_thread(void)
 {
     return syscall(SYS_gettid) == getpid();
 }
@@ -39,11 +39,23 @@ static int run_signal_handlers(void *state)
     return raised;
 }
 
+static _Thread_local PyThreadState *waiting_state;
+
+bool pause_briefly(void)
+{
+    usleep(1000);
+    PyThreadState *state = waiting_state;
+    waiting_state = NULL; /* a signal's handler may wait too, or drop a handle */
+    bool has_raised = state && run_signal_handlers(state);
+    waiting_state = state;
+    return !has_raised;
+}
+
 PyThreadState *begin_waiting(struct handle *handle)
 {
     if (handle)
         handle->calls++;
-    PyThreadState *state = PyEval_SaveThread();
+    PyThreadState *state = waiting_state = PyEval_SaveThread();
     pinpool_set_interrupt(run_signal_handlers, state);
     return state;
 }
@@ -51,6 +63,7 @@ PyThreadState *begin_waiting(struct handle *handle)
 void end_waiting(struct handle *handle, PyThreadState *state)
 {
     pinpool_set_interrupt(NULL, NULL);
+    waiting_state = NULL;
     PyEval_RestoreThread(state);
     if (handle)
         handle->calls--;
@@ -114,6 +127,8 @@ PyMODINIT_FUNC PyInit__native(void)
     if (module && add_type(module, "Handle", &handle_spec, &handle_type) &&
         add_type(module, "Block", &block_spec, &block_type) &&
         PyModule_AddFunctions(module, block_functions) == 0 &&
+        PyModule_AddFunctions(module, closing_functions) == 0 &&
+        PyModule_AddFunctions(module, fork_functions) == 0 &&
         PyModule_AddFunctions(module, register_functions) == 0 &&
         PyModule_AddFunctions(module, stage_functions) == 0 &&
         PyModule_AddFunctions(module, channel_functions) == 0 &&

@@ -1,4 +1,4 @@
-/* What the files of pinpool._native share. It only converts: the decisions are libpinpool's. */
+/* What the files of pinpool._native share. It converts, and ties lifetimes to Python's objects. */
 #ifndef PINPOOL_NATIVE_H
 #define PINPOOL_NATIVE_H
 
@@ -17,13 +17,27 @@
 #undef Py_RETURN_FALSE
 #undef Py_RETURN_NOTIMPLEMENTED
 
+/*
+ * Closes a handle's pointer, without the GIL. Gives TIMEOUT if a stream still uses it after that
+ * time. Sets *is_gone unless it may be tried again.
+ */
+typedef pinpool_status closer(void *pointer, int64_t timeout_ms, bool *is_gone);
+
+struct resource {
+    void *pointer; /* NULL once it is closed, and for the default pool, which C code may replace */
+    closer *close;
+    int64_t patience_ms; /* for its streams, when its last reference goes */
+    PyObject *keeper;    /* kept alive until it is closed */
+};
+
 /* A pool, a channel, a producer or a registration. Its fields are the GIL's to guard. */
 struct handle {
     PyObject base;
-    void *pointer; /* NULL once it is closed, and for the default pool, which C code may replace */
+    struct resource resource;
     bool is_default;
-    PyObject *keeper; /* a registration's: it leaks if the memory stays registered */
-    size_t calls;     /* that are using it without the GIL */
+    bool trims_at_each_free; /* a channel, down to keep_bytes */
+    size_t keep_bytes;
+    size_t calls; /* that are using it without the GIL */
 };
 
 /* Bytes with the buffer protocol. */
@@ -31,8 +45,9 @@ struct block {
     PyObject base;
     void *address;
     size_t size;
-    PyObject *owner;    /* kept alive */
-    PyObject *returned; /* a set that gets the address at the end; if NULL, the block is freed */
+    struct handle *owner; /* kept alive */
+    bool is_storage;      /* so its free records on the streams that PyTorch has named */
+    PyObject *dropped;    /* a producer's: a set that gets the address, in place of a free */
 };
 
 /* An array of C's, in a bytes object that the call's arguments keep alive. */
@@ -46,6 +61,8 @@ extern PyObject *block_type;
 extern PyType_Spec handle_spec;
 extern PyType_Spec block_spec;
 extern PyMethodDef block_functions[];
+extern PyMethodDef closing_functions[];
+extern PyMethodDef fork_functions[];
 extern PyMethodDef pool_functions[];
 extern PyMethodDef register_functions[];
 extern PyMethodDef stage_functions[];
@@ -59,18 +76,29 @@ int as_size(PyObject *object, void *size);
 int as_packed(PyObject *object, void *packed);
 
 /* An empty block, made before its memory so that nothing can fail in between. */
-struct block *new_block(PyObject *type, PyObject *owner, PyObject *returned);
+struct block *new_block(PyObject *type, struct handle *owner);
 /* Gives the block, or drops it and raises. */
 PyObject *block_or_raise(struct block *block, pinpool_status status);
+
+static inline pinpool_status own_failure(pinpool_status status, const char *message)
+{
+    pinpool_set_last_error(message);
+    return status;
+}
 
 /* Gives None, or raises. */
 PyObject *result_of(pinpool_status status);
 PyObject *stats_or_raise(const pinpool_stats *stats, pinpool_status status);
-/* Takes the pointer out for its destruction. NULL if it is closed, or, with an error set, busy. */
-void *detach(struct handle *handle);
 pinpool_pool *pool_of(const struct handle *handle);
 
-bool is_main_thread(void);
+/* For a resource that nothing refers to. What a stream or a graph still uses is closed later. */
+void close_now_or_later(struct resource resource);
+/* A closer's wait, as a destroy's own would be: but it has a limit, and answers Ctrl-C. */
+pinpool_status await_pending(pinpool_status (*read)(void *, pinpool_stats *), void *pointer,
+                             int64_t timeout_ms);
+
+/* Between begin_waiting and end_waiting. False if a signal's handler has raised an exception. */
+bool pause_briefly(void);
 PyThreadState *begin_waiting(struct handle *handle);
 void end_waiting(struct handle *handle, PyThreadState *state);
 

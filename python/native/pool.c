@@ -4,6 +4,24 @@
 #include <pinpool/lazy.h>
 #include <pinpool/report.h>
 
+/* With a live block the destroy refuses at once, so there is nothing to wait for. */
+static pinpool_status read_stats(void *pool, pinpool_stats *stats)
+{
+    pinpool_status status = pinpool_get_stats(pool, stats, sizeof *stats);
+    return status == PINPOOL_OK && stats->live_blocks ? PINPOOL_ERR_BUSY : status;
+}
+
+static pinpool_status close_pool(void *pool, int64_t timeout_ms, bool *is_gone)
+{
+    pinpool_lazy_flush();
+    pinpool_status status = await_pending(read_stats, pool, timeout_ms);
+    if (status != PINPOOL_OK)
+        return status;
+    status = pinpool_destroy(pool);
+    *is_gone = status != PINPOOL_ERR_BUSY && status != PINPOOL_ERR_FORKED;
+    return status;
+}
+
 FUNCTION(open_pool)
 {
     struct handle *handle;
@@ -16,23 +34,8 @@ FUNCTION(open_pool)
     WAITING(NULL, status = (is_default ? pinpool_default : pinpool_create)(options, &pool));
     if (status == PINPOOL_OK) {
         handle->is_default = is_default;
-        handle->pointer = is_default ? NULL : pool;
+        handle->resource = (struct resource){is_default ? NULL : pool, close_pool, 1000, NULL};
     }
-    return result_of(status);
-}
-
-FUNCTION(close_pool)
-{
-    struct handle *handle;
-    if (!PyArg_ParseTuple(args, "O&", as_handle, &handle))
-        return NULL;
-    pinpool_pool *pool = detach(handle);
-    if (PyErr_Occurred())
-        return NULL;
-    pinpool_status status;
-    WAITING(handle, status = pinpool_destroy(pool));
-    if (status == PINPOOL_ERR_BUSY || status == PINPOOL_ERR_FORKED)
-        handle->pointer = pool;
     return result_of(status);
 }
 
@@ -45,13 +48,14 @@ FUNCTION(alloc)
     if (!PyArg_ParseTuple(args, "O&OO&O&L", as_open_handle, &handle, &type, as_size, &size, as_size,
                           &alignment, &timeout_ms))
         return NULL;
-    struct block *block = new_block(type, &handle->base, Py_None);
+    struct block *block = new_block(type, handle);
     if (!block)
         return NULL;
     pinpool_pool *pool = pool_of(handle);
     pinpool_status status;
     block->size = size;
     WAITING(handle, status = pinpool_alloc_ex(pool, size, alignment, timeout_ms, &block->address));
+    (void)pinpool_lazy_adopt(block->address, PINPOOL_LAZY_RECORD_AT_ONCE);
     return block_or_raise(block, status);
 }
 
@@ -70,7 +74,7 @@ FUNCTION(pool_stats)
     pinpool_pool *pool = pool_of(handle);
     pinpool_stats stats;
     pinpool_status status;
-    WAITING(handle, status = pinpool_get_stats(pool, &stats, sizeof stats));
+    WAITING(handle, pinpool_lazy_flush(); status = pinpool_get_stats(pool, &stats, sizeof stats));
     return stats_or_raise(&stats, status);
 }
 
@@ -168,12 +172,6 @@ FUNCTION(watch_streams)
         pinpool_lazy_watch(streams.items, streams.size / sizeof(pinpool_device_stream)));
 }
 
-FUNCTION(taken_from_children)
-{
-    (void)args;
-    return PyLong_FromUnsignedLongLong(pinpool_lazy_taken_from_children());
-}
-
 FUNCTION(reset_peak)
 {
     return call_plainly(args, pinpool_reset_peak);
@@ -184,14 +182,12 @@ FUNCTION(cancel_waits)
     return call_plainly(args, pinpool_cancel_waits);
 }
 
-/* Gives a list. Its blocks are made before their memory, and returned gets their addresses. */
+/* Gives a list of blocks for storages. They are made before their memory. */
 FUNCTION(alloc_batch)
 {
     struct handle *handle;
-    PyObject *returned;
     struct packed sizes;
-    if (!PyArg_ParseTuple(args, "O&O&O!", as_open_handle, &handle, as_packed, &sizes, &PySet_Type,
-                          &returned))
+    if (!PyArg_ParseTuple(args, "O&O&", as_open_handle, &handle, as_packed, &sizes))
         return NULL;
     const size_t *wanted = sizes.items;
     size_t count = sizes.size / sizeof *wanted;
@@ -200,7 +196,7 @@ FUNCTION(alloc_batch)
         return PyErr_NoMemory();
     PyObject *blocks = PyList_New((Py_ssize_t)count);
     for (size_t i = 0; blocks && i < count; i++) {
-        struct block *block = new_block(block_type, &handle->base, returned);
+        struct block *block = new_block(block_type, handle);
         if (!block || PyList_SetItem(blocks, (Py_ssize_t)i, &block->base) != 0)
             Py_CLEAR(blocks);
     }
@@ -212,6 +208,7 @@ FUNCTION(alloc_batch)
         struct block *block = (struct block *)PyList_GetItem(blocks, (Py_ssize_t)i);
         block->address = addresses[i];
         block->size = wanted[i];
+        block->is_storage = true;
     }
     free((void *)addresses);
     if (status == PINPOOL_OK)
@@ -250,20 +247,11 @@ FUNCTION(fence_is_over)
 }
 
 PyMethodDef pool_functions[] = {
-    ENTRY(open_pool),
-    ENTRY(close_pool),
-    ENTRY(alloc),
-    ENTRY(alloc_batch),
-    ENTRY(pool_stats),
-    ENTRY(describe),
-    ENTRY(report),
-    ENTRY(reserve),
-    ENTRY(trim),
-    ENTRY(watch_streams),
-    ENTRY(taken_from_children),
-    ENTRY(reset_peak),
-    ENTRY(cancel_waits),
-    ENTRY(record_fence),
-    ENTRY(fence_is_over),
-    {0},
+    ENTRY(open_pool),     ENTRY(alloc),
+    ENTRY(alloc_batch),   ENTRY(pool_stats),
+    ENTRY(describe),      ENTRY(report),
+    ENTRY(reserve),       ENTRY(trim),
+    ENTRY(watch_streams), ENTRY(reset_peak),
+    ENTRY(cancel_waits),  ENTRY(record_fence),
+    ENTRY(fence_is_over), {0},
 };

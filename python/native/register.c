@@ -1,7 +1,15 @@
 /* Memory that is pinned in place. A handle's pointer is its address, for as long as it is. */
 #include "native.h"
 
-#include <pinpool/lazy.h>
+/* Unregistering would itself wait without a limit. It deals with the wait's other failures. */
+static pinpool_status close_registration(void *memory, int64_t timeout_ms, bool *is_gone)
+{
+    pinpool_status status = timeout_ms < 0 ? PINPOOL_OK : pinpool_wait(memory, timeout_ms);
+    if (status != PINPOOL_ERR_TIMEOUT && status != PINPOOL_ERR_BUSY)
+        status = pinpool_unregister(memory);
+    *is_gone = status == PINPOOL_OK;
+    return status;
+}
 
 FUNCTION(register_memory)
 {
@@ -17,57 +25,10 @@ FUNCTION(register_memory)
     unsigned flags = is_read_only ? PINPOOL_REGISTER_READ_ONLY : 0;
     pinpool_status status;
     WAITING(handle, status = pinpool_register(pool, address, size, flags));
-    if (status == PINPOOL_OK) {
-        registration->pointer = address;
-        registration->keeper = Py_NewRef(keeper);
-    }
+    if (status == PINPOOL_OK)
+        registration->resource =
+            (struct resource){address, close_registration, 20, Py_NewRef(keeper)};
     return result_of(status);
 }
 
-FUNCTION(unregister_memory)
-{
-    struct handle *registration;
-    if (!PyArg_ParseTuple(args, "O&", as_handle, &registration))
-        return NULL;
-    void *address = detach(registration);
-    if (PyErr_Occurred())
-        return NULL;
-    pinpool_status status;
-    WAITING(registration, status = pinpool_unregister(address));
-    if (status != PINPOOL_OK)
-        registration->pointer = address;
-    else
-        Py_CLEAR(registration->keeper);
-    return result_of(status);
-}
-
-FUNCTION(is_registered)
-{
-    struct handle *registration;
-    if (!PyArg_ParseTuple(args, "O&", as_handle, &registration))
-        return NULL;
-    return PyBool_FromLong(registration->pointer || registration->calls > 0);
-}
-
-/* The streams are packed as pinpool_device_stream. A failure holds the memory, and is no error. */
-FUNCTION(record_on_all)
-{
-    void *address;
-    struct packed packed;
-    if (!PyArg_ParseTuple(args, "O&O&", as_address, &address, as_packed, &packed))
-        return NULL;
-    const pinpool_device_stream *streams = packed.items;
-    PyThreadState *state = begin_waiting(NULL);
-    for (size_t i = 0; i < packed.size / sizeof *streams; i++)
-        (void)pinpool_lazy_record(address, streams[i]);
-    end_waiting(NULL, state);
-    return Py_NewRef(Py_None);
-}
-
-PyMethodDef register_functions[] = {
-    ENTRY(register_memory),
-    ENTRY(unregister_memory),
-    ENTRY(is_registered),
-    ENTRY(record_on_all),
-    {0},
-};
+PyMethodDef register_functions[] = {ENTRY(register_memory), {0}};

@@ -101,6 +101,13 @@ def _loader() -> str | None:
     return None
 
 
+def _shim() -> None:
+    from pinpool.torch._allocator import shim
+
+    if why := shim.why_not_listening():
+        raise RuntimeError(f"{why}\n{shim.COSTS_OF_NONE}")
+
+
 def _install() -> None:
     pinpool.torch.install()
     _require_pytorchs_gpu()
@@ -122,6 +129,7 @@ def _main() -> None:
     for source in ("hostalloc", "register", "vmm", "pageable"):
         _attempt(f"source={source}", _source(source))
     _attempt("Pinning in place", _in_place)
+    _attempt("The shim", _shim)
     _attempt("The DataLoader", _loader)
     _attempt("install(), the launcher", _install)
     _attempt("StatefulDataLoader", lambda: pinpool.torch.StatefulDataLoader and None)

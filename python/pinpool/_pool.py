@@ -7,15 +7,14 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from numbers import Integral, Real
 from typing import IO, TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
-from pinpool import _files, _interop, _native
-from pinpool._errors import ForkedError, InvalidError
-from pinpool._lifetime import Resource, await_pending, close_lingering
+from pinpool import _files, _interop, _native, _pytorch
+from pinpool._errors import ForkedError, InvalidError, UnknownPointerError
 from pinpool._registration import Registration
 from pinpool._stats import Stats, unpack_stats
 
@@ -26,12 +25,12 @@ if TYPE_CHECKING:
 Option = object
 
 _WAIT_FOREVER = -1
-_WAIT_DEFAULT = -2
+WAIT_DEFAULT = -2
 
 
 def _milliseconds(timeout: float | None) -> int:
     if timeout is None:
-        return _WAIT_DEFAULT
+        return WAIT_DEFAULT
     if not timeout >= 0:
         raise InvalidError(f"timeout is {timeout!r}; it accepts None, or 0 or more seconds")
     return _WAIT_FOREVER if timeout > 1e12 else math.ceil(timeout * 1000)
@@ -63,30 +62,50 @@ def option_text(options: str | None, more: Mapping[str, Option]) -> str | None:
 
 
 def record(memory: object, stream: object) -> None:
-    """Says that the work enqueued on stream so far uses the block that memory lies in.
+    """Says that the work enqueued on a stream so far uses some memory of a pool.
 
-    Call it after enqueuing. memory is a Buffer, an array, a tensor, any view of one, or an address.
+    memory is a Buffer, an array, a tensor, any view of one, or an address. stream is PyTorch's,
+    CuPy's, an object with __cuda_stream__, or a handle. PyTorch's own copies need no record.
+    Raises UnknownPointerError for memory of no pool.
+
+    >>> on_gpu.set(array, stream); pinpool.record(array, stream)
     """
     with _interop.entered(stream) as handle:
-        _native.record(_interop.address_in(memory), handle)
+        try:
+            _native.record(_interop.address_in(memory), handle)
+        except UnknownPointerError:
+            if not _pytorch.stands_in_for_a_block(memory):
+                raise
+            _pytorch.keep_while_used(memory, handle, pool_for(pinned=False))
 
 
 def wait(memory: object, timeout: float | None = None) -> None:
-    """Waits until the recorded uses of the block that memory lies in have completed."""
-    _native.wait_for_uses(_interop.address_in(memory), _milliseconds(timeout))
+    """Waits for the recorded uses of memory, which is as for record, and for PyTorch's copies.
+
+    Raises TimeoutError after timeout seconds, BusyError while a graph holds the memory, and
+    ForkedError in a child that was forked during a use.
+
+    >>> pinpool.wait(array); array[:] = 0
+    """
+    try:
+        _native.wait_for_uses(_interop.address_in(memory), _milliseconds(timeout))
+    except UnknownPointerError:
+        if not _pytorch.stands_in_for_a_block(memory):
+            raise
+    _pytorch.wait_for_unheard_copies()
 
 
-class Buffer(_native.Block):
+class Buffer(_pytorch.ProgramsBlock):
     """A block of a pool, with the buffer protocol. It is freed when it and its views are gone."""
 
-    __slots__ = ("__weakref__",)
+    __slots__ = ()
 
     def record(self, stream: object) -> None:
-        """Says that the work enqueued on stream so far uses this buffer."""
+        """The same as pinpool.record(self, stream)."""
         record(self.address, stream)
 
     def wait(self, timeout: float | None = None) -> None:
-        """Waits until the recorded uses have completed."""
+        """The same as pinpool.wait(self, timeout)."""
         wait(self.address, timeout)
 
     def __reduce__(self) -> NoReturn:
@@ -96,20 +115,30 @@ class Buffer(_native.Block):
         return f"<pinpool.Buffer of {len(self)} bytes at {self.address:#x}>"
 
 
-class Pool(Resource):
-    """A pool of its own, such as Pool("max_pinned=4G") or Pool(max_pinned="4G", debug=True)."""
+class Pool(_native.Handle):
+    """A pool with its own budget. It takes options as a string, as keywords, or both.
+
+    Raises InvalidError for a bad option, and UnsupportedError for a source that the driver lacks.
+
+    >>> pool = pinpool.Pool("max_pinned=4G", debug=True)
+    """
 
     def __init__(self, options: str | None = None, /, **more: Option) -> None:
-        close_lingering()
         _native.open_pool(self, option_text(options, more), False)
 
     def alloc(self, size: int, *, alignment: int = 0, timeout: float | None = None) -> Buffer:
-        """Gives size bytes that the CPU may write at once.
+        """Returns a Buffer of size bytes, on a multiple of alignment, that is safe to write.
 
-        At the budget it waits for pending blocks, if they can make room. With a timeout, in
-        seconds or math.inf, it also waits for other threads' frees.
+        At the budget it waits for pending blocks, or raises BudgetError. With a timeout, in seconds
+        or math.inf, it also waits for other threads' frees, and then raises TimeoutError.
+
+        >>> buffer = pool.alloc(1 << 20)
         """
-        return _native.alloc(self, Buffer, size, alignment, _milliseconds(timeout))
+        attempt = partial(_native.alloc, self, Buffer, size, alignment)
+        buffer = _pytorch.allocate(attempt, _milliseconds(timeout))
+        if is_pinning(self):
+            _pytorch.listen()
+        return buffer
 
     def empty(
         self,
@@ -118,7 +147,10 @@ class Pool(Resource):
         *,
         timeout: float | None = None,
     ) -> NDArray[Any]:
-        """As numpy.empty, in a block of this pool."""
+        """Returns an array as numpy.empty(shape, dtype) does. It waits and raises as alloc does.
+
+        >>> batch = pool.empty((256, 1024), "float32")
+        """
         import numpy
 
         kind = numpy.dtype(dtype)
@@ -136,8 +168,10 @@ class Pool(Resource):
     def upload(self, device: object, host: object, stream: object = None) -> None:
         """Copies host's bytes to device, after stream's earlier work. Then host may be changed.
 
-        Without a stream it takes the current one of device's library, or else the default stream
-        of device's GPU.
+        The default stream is the current one of device's library, or else that of device's GPU.
+        Raises InvalidError unless both are contiguous and of one size.
+
+        >>> pool.upload(torch.empty(8, dtype=torch.uint8, device="cuda"), b"12345678")
         """
         source = _interop.host_span(host, writable=False)
         target = _interop.device_span(device, writable=True)
@@ -146,7 +180,10 @@ class Pool(Resource):
             _native.upload(self, target.address, source.address, size, handle)
 
     def download(self, host: object, device: object, stream: object = None) -> None:
-        """Copies device's bytes to host, after stream's earlier work, and returns when done."""
+        """Copies device's bytes to host, and returns when they are there. The rest is as upload.
+
+        >>> pool.download(array, on_gpu)
+        """
         target = _interop.host_span(host, writable=True)
         source = _interop.device_span(device, writable=False)
         size = _common_size(target, source)
@@ -163,10 +200,12 @@ class Pool(Resource):
         size: int | None = None,
         direct: bool = False,
     ) -> None:
-        """Fills device, or size bytes of it, from a file. direct bypasses the page cache.
+        """Fills device, or size bytes of it, from a path, a descriptor or a file object.
 
-        offset counts from the file's start, whatever its position. A wrapper such as gzip.open's
-        gives the bytes that it reads, more slowly.
+        offset counts from the file's start, and direct bypasses the page cache. A wrapper such as
+        gzip.open's gives the bytes that it reads. Raises IOError if the file is too short.
+
+        >>> pool.upload_file(on_gpu, "weights.bin", offset=4096)
         """
         target = _interop.device_span(device, writable=True)
         size = target.size if size is None else size
@@ -187,17 +226,20 @@ class Pool(Resource):
                 self.upload(target.address + place, chunk, handle)
 
     def stats(self) -> Stats:
-        """Retires completed uses, and gives the pool's figures."""
+        """Retires completed uses, and returns the pool's figures, as in pool.stats().live_bytes."""
         return unpack_stats(_native.pool_stats(self))
 
     def report(self, *, json: bool = False) -> str:
-        """Says where the pool's memory is and what is keeping it, as text or as JSON."""
+        """Returns text, or JSON, that says what keeps the pool's memory: print(pool.report())."""
         return _native.report(self, json)
 
     def reserve(self, size: int, *, progress: Callable[[int, int], object] | None = None) -> None:
         """Raises the reserve to size bytes: pins what it lacks now, and keeps it.
 
         progress gets the bytes that are reserved so far and size, between steps and at the end.
+        Raises BudgetError if there is no room; what was pinned until then stays.
+
+        >>> pool.reserve(8 << 30, progress=print)
         """
 
         def show() -> None:
@@ -208,21 +250,24 @@ class Pool(Resource):
         show()
 
     def register(self, buffer: object, *, read_only: bool | None = None) -> Registration:
-        """Pins a contiguous buffer where it is, under the budget, for a with statement.
+        """Pins a contiguous buffer where it is, and returns the Registration that unpins it.
 
-        read_only: nothing will write to it. By default that is so if the buffer forbids writing.
+        read_only says that nothing will write to it, as by default for a buffer that forbids that.
+        Raises BudgetError, or InvalidError for memory that is pinned already or cannot be.
+
+        >>> with pool.register(table): pool.upload(on_gpu, table)
         """
-        close_lingering()
         span = _interop.host_span(buffer, writable=read_only is False, any_order=True)
         if read_only is None:
             read_only = isinstance(span.keeper, memoryview) and span.keeper.readonly
-        registration = Registration(span.address)
-        registration._open(self, span.size or 0, span.keeper, read_only=read_only)
-        return registration
+        if is_pinning(self):
+            _pytorch.listen()
+        return Registration(self, span.address, span.size or 0, span.keeper, read_only=read_only)
 
     def trim(self, keep_bytes: int = 0) -> None:
         """Unpins idle memory beyond keep_bytes. Except on vmm, that waits for the whole GPU."""
-        close_lingering()
+        _pytorch.free_dropped()
+        _native.close_leftovers(False)
         _native.trim(self, keep_bytes)
 
     def reset_peak(self) -> None:
@@ -234,13 +279,14 @@ class Pool(Resource):
         _native.cancel_waits(self)
 
     def close(self) -> None:
-        """Waits for pending blocks and unpins everything. While a buffer lives: BusyError."""
-        self._close(math.inf)
+        """Waits for pending blocks and unpins everything. Raises BusyError while a buffer lives."""
+        _pytorch.free_dropped()
+        _native.close_leftovers(False)
+        _native.close_handle(self)
 
-    def _close(self, patience: float) -> None:
-        with suppress(InvalidError):  # closed already
-            await_pending(self.stats, patience)
-        _native.close_pool(self)
+
+def is_pinning(pool: Pool) -> bool:
+    return _native.describe(pool)[0] != "pageable"
 
 
 def _common_size(host: _interop.Span, device: _interop.Span) -> int:
@@ -250,21 +296,24 @@ def _common_size(host: _interop.Span, device: _interop.Span) -> int:
 
 
 class _DefaultPool(Pool):
-    _options = ""  # the program's, for a forked child
+    options = ""  # the program's, for a forked child
 
     def __init__(self, options: str | None) -> None:
         _native.open_pool(self, options, True)
         if options:
-            _DefaultPool._options = options
+            _DefaultPool.options = options
 
-    def _close(self, patience: float) -> None:
+    def close(self) -> None:
         raise InvalidError("the default pool is the whole process's; trim it instead")
 
 
 def default_pool(options: str | None = None, /, **more: Option) -> Pool:
-    """The process's own pool, which C code, PyTorch and CuPy share. PINPOOL_CONF wins over options.
+    """Returns the process's own pool, which C code, PyTorch and CuPy share.
 
-    Once it exists, options that differ from its own raise BusyError.
+    The options are Pool's, and PINPOOL_CONF wins over them. Once the pool exists, options that
+    differ from its own raise BusyError.
+
+    >>> print(pinpool.default_pool(max_pinned="16G").report())
     """
     return _DefaultPool(option_text(options, more))
 
@@ -281,5 +330,5 @@ def pool_for(*, pinned: bool) -> Pool:
     try:
         return default_pool()
     except ForkedError:  # the trace's file is the parent's
-        options = f"{_DefaultPool._options},{os.environ.get('PINPOOL_CONF', '')},trace=off"
+        options = f"{_DefaultPool.options},{os.environ.get('PINPOOL_CONF', '')},trace=off"
         return _pool_of_process(os.getpid(), options)

@@ -1,24 +1,28 @@
 """The program's own memory, pinned in place."""
 
-import math
-import os
-from contextlib import suppress
+import sys
+from collections.abc import Callable
 
-from pinpool import _errors, _native
-from pinpool._errors import BusyError, CudaError
-from pinpool._lifetime import Resource
+from pinpool import _native, _pytorch
+from pinpool._errors import BudgetError, InvalidError
 
 
-class Registration(Resource):
-    """It ends with its with statement, with close, or with its last reference."""
+class Registration(_native.Handle):
+    """What Pool.register returns. It ends with its with statement, close or its last reference."""
 
-    def __init__(self, address: int) -> None:
-        self.address = address
-        self._pid = os.getpid()
-
-    def _open(self, pool: _native.Handle, size: int, keeper: object, *, read_only: bool) -> None:
-        if size:
-            _native.register_memory(self, pool, self.address, size, read_only, (pool, keeper))
+    def __init__(
+        self, pool: _native.Handle, address: int, size: int, keeper: object, *, read_only: bool
+    ) -> None:
+        self.address, self._is_open = address, False
+        if not size:
+            return
+        arguments = self, pool, address, size, read_only, (pool, keeper)
+        try:
+            _native.register_memory(*arguments)
+        except (BudgetError, InvalidError):  # dropped memory may be in the way, or hold the budget
+            _native.close_leftovers(True)
+            _native.register_memory(*arguments)
+        self._is_open = True
 
     def __enter__(self) -> "Registration":
         return self
@@ -26,21 +30,13 @@ class Registration(Resource):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._is_open and not is_finalizing():
+            _pytorch.wait_for_unheard_copies()
+
     def close(self) -> None:
-        """Waits for the recorded uses, and unpins. While a graph holds the memory: BusyError."""
-        self._close(math.inf)
-
-    def _close(self, patience: float) -> None:
-        if patience < math.inf and self._is_open():
-            self._await_uses(patience)
-        _native.unregister_memory(self)
-
-    def _is_open(self) -> bool:
-        return _native.is_registered(self) and self._pid == os.getpid()
-
-    def _await_uses(self, patience: float) -> None:
-        try:
-            with suppress(CudaError):  # unregistering then waits for the whole GPU
-                _native.wait_for_uses(self.address, math.ceil(patience * 1000))
-        except _errors.TimeoutError as error:
-            raise BusyError(str(error)) from None
+        """Waits for the memory's uses, and unpins it. Raises BusyError while a graph holds it."""
+        if self._is_open:
+            _pytorch.wait_for_unheard_copies()
+        _native.close_handle(self)
+        self._is_open = False

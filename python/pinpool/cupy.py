@@ -7,7 +7,7 @@ import cupy
 from pinpool import _native
 from pinpool._errors import BudgetError, NoMemoryError
 from pinpool._interop import packed_words
-from pinpool._pool import Buffer, Option, default_pool, option_text, pool_for
+from pinpool._pool import WAIT_DEFAULT, Option, default_pool, option_text, pool_for
 
 __all__ = ["install"]
 
@@ -18,7 +18,7 @@ _GPUS = 16  # counting them would initialize CUDA
 class _Memory(cupy.cuda.PinnedMemory):  # type: ignore[misc]
     """CuPy keeps this alive until its own copies have completed, so there is nothing to record."""
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: _native.Block) -> None:
         self.buffer = buffer
         self.ptr = buffer.address
         self.size = len(buffer)
@@ -29,7 +29,7 @@ class _Memory(cupy.cuda.PinnedMemory):  # type: ignore[misc]
 
 def _allocate(size: int) -> Any:
     try:
-        buffer = pool_for(pinned=True).alloc(size)
+        buffer = _native.alloc(pool_for(pinned=True), _native.Block, size, 0, WAIT_DEFAULT)
     except (BudgetError, NoMemoryError) as error:
         # This is the error on which CuPy falls back to a synchronous copy.
         refusal = cupy.cuda.runtime.CUDARuntimeError(_CUDA_ERROR_MEMORY_ALLOCATION)
@@ -51,7 +51,12 @@ class _DefaultPool(cupy.cuda.PinnedMemoryPool):  # type: ignore[misc]
 
 
 def install(options: str | None = None, /, **more: Option) -> None:
-    """Makes CuPy take its pinned memory from the default pool, which options may set up."""
+    """Makes CuPy take its pinned memory from the default pool.
+
+    It takes default_pool's options, and raises its errors.
+
+    >>> pinpool.cupy.install(max_pinned="4G")
+    """
     if (text := option_text(options, more)) is not None:
         default_pool(text)
     if not isinstance(cupy.get_default_pinned_memory_pool(), _DefaultPool):

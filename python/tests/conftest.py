@@ -1,18 +1,39 @@
-"""install() cannot be undone, so its tests run in a second pass: pytest --installed."""
+"""The shim cannot be taken out again, so each way of using it has a pass of its own.
+
+By default it only listens. --installed calls install() first, and --no-shim makes it unobtainable.
+"""
 
 import gc
 import multiprocessing
+from pathlib import Path
 
 import pytest
 
 import pinpool
 import runtime
 
-IN_BOTH_PASSES = ("test_in_place.py", "test_loader_streams.py", "test_pinned.py")
+# What the first pass runs again in the others.
+REPEATED = {
+    "--installed": ("loader/", "memory/", "transfer/"),
+    "--no-shim": ("loader/receive/", "memory/", "transfer/test_trees.py"),
+}
+PRELUDES = {
+    "--installed": "import pinpool.torch; pinpool.torch.install()\n",
+    "--no-shim": "import pinpool.torch; pinpool.torch._allocator.build.OLDEST = (9, 9)\n",
+}
 
 
 def pytest_addoption(parser):
     parser.addoption("--installed", action="store_true", help="call pinpool.torch.install() first")
+    parser.addoption("--no-shim", action="store_true", help="as with a PyTorch that has no shim")
+
+
+def pass_of(config):
+    return next(filter(config.getoption, REPEATED), None)
+
+
+def lies_in(item, places):
+    return item.path.relative_to(Path(__file__).parent).as_posix().startswith(places)
 
 
 def pytest_configure(config):
@@ -21,6 +42,12 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "simulator(reason): needs the simulator")
     config.addinivalue_line("markers", "long: left to scripts/test-all")
     config.addinivalue_line("markers", "installed: runs only with --installed")
+    config.addinivalue_line("markers", "listening: runs only in the first pass")
+    config.addinivalue_line("markers", "slow: long, but only in the passes that repeat it")
+    config.addinivalue_line("markers", "shim: needs a shim")
+    config.addinivalue_line("markers", "no_shim: needs a PyTorch that has none")
+    if pass_of(config) == "--no-shim":
+        exec(PRELUDES["--no-shim"])
 
 
 def pytest_report_header():
@@ -29,16 +56,43 @@ def pytest_report_header():
 
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
-        needs_shim = item.get_closest_marker("installed") is not None
-        if not config.getoption("--installed"):
-            return not needs_shim
-        return needs_shim or item.path.name in IN_BOTH_PASSES
+        if item.get_closest_marker("installed"):
+            return pass_of(config) == "--installed"
+        if item.get_closest_marker("no_shim"):
+            return pass_of(config) == "--no-shim"
+        if item.get_closest_marker("listening") or not pass_of(config):
+            return not pass_of(config)
+        is_unfit = pass_of(config) == "--no-shim" and item.get_closest_marker("shim")
+        return lies_in(item, REPEATED[pass_of(config)]) and not is_unfit
 
     items[:] = filter(is_wanted, items)
     for item in items:
+        if pass_of(config) and item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.long)
         if marker := item.get_closest_marker("gpu" if runtime.SIMULATED else "simulator"):
             needed = "a GPU" if runtime.SIMULATED else "the simulator"
             item.add_marker(pytest.mark.skip(reason=f"needs {needed}: {marker.args[0]}"))
+
+
+def pytest_runtest_setup(item):
+    is_repeat = not item.get_closest_marker("installed")
+    runtime.prelude = PRELUDES.get(pass_of(item.config), "") if is_repeat else ""
+    needs_shim = item.get_closest_marker("shim") and not item.get_closest_marker("no_shim")
+    if needs_shim and not runtime.has_shim():
+        pytest.skip("needs a PyTorch that has a shim")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Stalls a stream beside the test. A real GPU may run host functions one at a time.
+
+    With no shim, a wait for a tree is a wait for the whole GPU.
+    """
+    has_bystander = lies_in(item, "loader/") or (lies_in(item, "transfer/") and runtime.has_shim())
+    if not (runtime.SIMULATED and has_bystander):
+        return (yield)
+    with runtime.bystander.stalling():
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

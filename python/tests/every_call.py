@@ -20,11 +20,6 @@ def call(name, *arguments):
     return getattr(_native, name)(*arguments)
 
 
-class Returned(set):
-    def sweep(self):
-        call("free_returned", self, next(iter(self)), struct.pack("Pq", 0, 0))
-
-
 def use_pool(pool, device, file):
     buffer, host = call("alloc", pool, pinpool.Buffer, 5, 0, 0), bytearray(5)
     call("gather", buffer.address, [call("address_of", b"works")], 5)
@@ -37,9 +32,7 @@ def use_pool(pool, device, file):
     call("download_batch", pool, struct.pack("3Q", buffer.address, device, 5), False, 0)
     call("ask_for_huge_pages", buffer.address, 5)
     call("copy_pieces", struct.pack("3Q", buffer.address, call("address_of", b"works"), 5))
-    returned = Returned()
-    call("alloc_batch", pool, struct.pack("2Q", 5, 6), returned)
-    assert not returned
+    assert [*map(len, call("alloc_batch", pool, struct.pack("2Q", 5, 6)))] == [5, 6]
     call("pop_device")
     call("record", buffer.address, 0)
     call("wait_for_uses", buffer.address, -1)
@@ -47,32 +40,36 @@ def use_pool(pool, device, file):
     assert call("fence_is_over", pool, call("record_fence", pool, 0)) in (False, True)
     assert call("pool_stats", pool) and call("report", pool, True)
     call("reserve", pool, 0, None)
-    assert call("describe", pool)[0] == "hostalloc" and call("taken_from_children") == 0
+    assert call("describe", pool)[0] == "hostalloc"
     call("watch_streams", struct.pack("Pq", 0, 0))
     registration = _native.Handle()
     call("register_memory", registration, pool, call("address_of", host), 5, False, host)
-    call("record_on_all", call("address_of", host), struct.pack("Pq", 0, 0))
-    assert call("is_registered", registration)
-    call("unregister_memory", registration)
+    call("close_handle", registration)
+    call("register_memory", _native.Handle(), pool, call("address_of", host), 5, False, host)
+    call("close_leftovers", True)
+    call("synchronize")
+    call("pause_gc_in_next_child")
+    call("resume_gc")
     call("trim", pool, 0)
     call("reset_peak", pool)
     call("cancel_waits", pool)
 
 
 def use_channel(pool):
-    channel, producer, returned = _native.Handle(), _native.Handle(), set()
+    channel, producer, dropped = _native.Handle(), _native.Handle(), set()
     call("open_producer", producer, call("open_channel", channel, pool, 0))
-    call("give_back", producer, call("take", producer, 100, returned).address)
-    token = call("publish", producer, call("take", producer, 100, returned).address)
+    call("give_back", producer, call("take", producer, 100, dropped).address)
+    token = call("publish", producer, call("take", producer, 100, dropped).address)
     block = call("claim", channel, token)
     assert not call("pin", channel, block)
-    call("lend", block, Returned())
+    call("make_storage", block)
+    call("trim_at_each_free", channel, 0)
     del block
     call("trim_channel", channel, 0)
     call("discard", channel, 0)
     assert call("channel_stats", channel)
-    call("close_producer", producer)
-    call("close_channel", channel)
+    call("close_handle", producer)
+    call("close_handle", channel)
 
 
 def use_everything(device, file):
@@ -80,7 +77,7 @@ def use_everything(device, file):
     call("open_pool", pool, None, False)
     use_pool(pool, device, file)
     use_channel(pool)
-    call("close_pool", pool)
+    call("close_handle", pool)
     if sys.version_info < (3, 12):
         sys._clear_type_cache()  # whose empty entries refer to None
     return [sys.getrefcount(constant) for constant in (None, True, False)]

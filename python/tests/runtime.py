@@ -2,12 +2,13 @@
 
 import ctypes
 import os
+import socket
 import subprocess
 import sys
 import textwrap
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from ctypes import byref, c_size_t, c_void_p
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=1
 TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 FORKING = "import multiprocessing; multiprocessing.set_start_method('fork')\n"
+prelude = ""  # puts a program in the mode of the pass that is running
 
 # Why a test is skipped on the simulator, or on a GPU.
 CUPYS_RUNTIME = "CuPy links a CUDA runtime of its own"
@@ -87,13 +89,13 @@ def _handle_of(stream):
 
 
 @contextmanager
-def stopped(stream):
+def stopped(stream, patience=20):
     """Holds a stream until the end of the with statement, and then lets it finish."""
     semaphore = ctypes.create_string_buffer(64)
     libc.sem_init(semaphore, 0, 0)
     call("cudaLaunchHostFunc", _handle_of(stream), libc.sem_wait, semaphore)
     # A test that waits for the stream by mistake then fails, rather than hangs.
-    watchdog = threading.Timer(20, libc.sem_post, (semaphore,))
+    watchdog = threading.Timer(patience, libc.sem_post, (semaphore,))
     watchdog.start()
     try:
         yield
@@ -102,6 +104,50 @@ def stopped(stream):
         watchdog.cancel()
         libc.sem_post(semaphore)
         call("cudaStreamSynchronize", _handle_of(stream))
+
+
+class Bystander:
+    """A stalled stream of PyTorch's own, which touches no tensor. Nothing may wait for it."""
+
+    PRIORITY = -3  # which no test asks for
+
+    def __init__(self):
+        self._stall = ExitStack()
+        self._stream = None
+
+    def _begin(self):
+        self._stall.enter_context(stopped(self._stream, 200))
+
+    @contextmanager
+    def stalling(self):
+        import torch
+
+        self._stream = torch.cuda.Stream(0, self.PRIORITY)
+        synchronize = torch.cuda.synchronize
+        torch.cuda.synchronize = self.resting()(synchronize)
+        try:
+            with self._stall:
+                self._begin()
+                yield
+        finally:
+            torch.cuda.synchronize, self._stream = synchronize, None
+
+    @contextmanager
+    def resting(self):
+        """For what waits for the whole GPU by its nature, such as cudaFreeHost."""
+        self._stall.close()
+        try:
+            yield
+        finally:
+            if self._stream:
+                self._begin()
+
+
+bystander = Bystander()
+
+
+def has_shim():
+    return pinpool.torch._allocator.shim.listen()
 
 
 def keep_busy(stream, seconds):
@@ -121,7 +167,8 @@ class DeviceArray:
         }
 
     def read(self):
-        call("cudaDeviceSynchronize")
+        with bystander.resting():
+            call("cudaDeviceSynchronize")
         host = ctypes.create_string_buffer(self.size)
         call("cudaMemcpy", host, c_void_p(self.address), c_size_t(self.size), 2)
         return host.raw
@@ -155,8 +202,32 @@ def eventually(condition):
 
 def run_python(program, *options, wrapper=(), **keywords):
     """Runs it in a process of its own, which must succeed. Gives what it printed."""
-    command = [*wrapper, sys.executable, *options, "-c", FORKING + textwrap.dedent(program)]
+    command = [
+        *wrapper,
+        sys.executable,
+        *options,
+        "-c",
+        FORKING + prelude + textwrap.dedent(program),
+    ]
     keywords.setdefault("cwd", Path(__file__).parent)
     result = subprocess.run(command, capture_output=True, text=True, timeout=280, **keywords)
     assert result.returncode == 0, result.stderr
     return result.stdout + result.stderr
+
+
+def fork_reader(array, value):
+    """The child closes its other descriptors. Gives a call that has it compare, and exit."""
+    ours, childs = socket.socketpair()
+    if not (child := os.fork()):
+        os.closerange(3, childs.fileno())
+        os.closerange(childs.fileno() + 1, 4096)
+        childs.send(b"x")
+        os._exit(not childs.recv(1) or not (array == value).all())
+    childs.close()
+    ours.recv(1)
+    return lambda: ours.send(b"x") and os.waitpid(child, 0)[1] == 0
+
+
+def calls_on_this_thread():
+    """The tenth member of struct pinpool_sim."""
+    return (ctypes.CFUNCTYPE(ctypes.c_uint64) * 10).in_dll(cudart, "pinpool_sim")[9]()

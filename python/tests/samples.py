@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from pinpool.torch._account import account_of
+from pinpool.torch._loader.state import state_of
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -151,7 +151,7 @@ def bits(tensor):
 
 
 def channel_of(loader):
-    return account_of(loader).channel
+    return state_of(loader).channel
 
 
 class Filled(data.Dataset):
@@ -173,7 +173,7 @@ def is_filled(batch, index):
 
 
 def fast_batches_of(loader):
-    return account_of(loader).stats().fast_batches
+    return state_of(loader).stats().fast_batches
 
 
 def seed_everything(seed=1):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pinpool.torch import DataLoader
-from runtime import KIB, MIB, keep_busy
+from runtime import KIB, MIB, has_shim, keep_busy
 
 _WINDOW = 50  # batches that are read back at once
 _LARGEST = 2 * MIB
@@ -44,7 +44,7 @@ def wrong_batches(count, way, workers=2):
                     expected = bytes_of(earlier)
                     arrived = copies[earlier % _WINDOW, : len(expected)].cpu().numpy()
                     wrong += not np.array_equal(arrived, expected)
-    assert loader.stats().fast_batches == count
+    assert loader.stats().fast_batches == count or (way == "pin_memory" and not has_shim())
     return wrong
 
 

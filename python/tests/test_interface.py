@@ -1,6 +1,7 @@
 """The released names and signatures, and the manual's code. A release may only add to them."""
 
 import inspect
+import operator
 import re
 from pathlib import Path
 
@@ -59,6 +60,13 @@ def test_a_released_signature_stands(name, released):
     assert str(inspect.Signature(bare_parameters(function))) == f"({released})"
 
 
+@pytest.mark.parametrize(
+    "name", [name for name in RELEASED if "." not in name.removeprefix("torch.")]
+)
+def test_a_public_functions_docstring_has_an_example(name):
+    assert ">>> " in operator.attrgetter(name)(pinpool).__doc__
+
+
 def test_the_loader_takes_the_stock_ones_arguments_in_their_places():
     ours, stock = map(bare_parameters, (pinpool.torch.DataLoader, torch.utils.data.DataLoader))
     positional = [each for each in stock if each.kind is each.POSITIONAL_OR_KEYWORD]
@@ -92,7 +100,7 @@ gpu = types.SimpleNamespace(set=lambda array, on: on.copy(memory, array.ctypes.d
 """
 
 
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="needs PyTorch 2.11")
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="needs a shim")
 def test_the_code_for_large_pools_runs():
     checks = "assert weights.is_pinned() and pool.stats().pinned_bytes == 256 << 20"
     assert "100%" in run_python(SETUP + "".join(blocks_of("docs/large-pools.md")) + checks)

@@ -1,4 +1,5 @@
 import copy
+import ctypes
 import gc
 import json
 import math
@@ -19,7 +20,7 @@ import pytest
 import torch
 
 import pinpool
-from runtime import KIB, MIB, PACKAGE, DeviceArray, eventually, run_python, stopped
+from runtime import KIB, MIB, PACKAGE, DeviceArray, eventually, libc, run_python, stopped
 
 
 def test_a_buffer_has_the_buffer_protocol(pool):
@@ -269,28 +270,29 @@ def test_every_wait_answers_ctrl_c(stream):
     assert len(pool.alloc(KIB)) == KIB
 
 
+def is_mapped(address):
+    return libc.msync(ctypes.c_void_p(address), 1, 1) == 0
+
+
 def test_a_pool_that_a_graph_held_is_closed_later(stream):
-    pool = pinpool.Pool()
-    buffer = pool.alloc(KIB)
+    buffer = pinpool.Pool(source="register").alloc(MIB)
+    address = buffer.address
     with stream.capturing() as destroy_graph:
         buffer.record(stream)
-    del buffer, pool
-    gc.collect()
-    assert len(pinpool._lifetime._lingering) == 1
+    del buffer
+    assert is_mapped(address)
     destroy_graph()
-    pinpool.Pool()
-    assert not pinpool._lifetime._lingering
+    eventually(lambda: not is_mapped(address))
 
 
 def test_a_pool_with_a_stuck_block_is_dropped_now_and_closed_later(stream):
-    pool = pinpool.Pool()
-    buffer = pool.alloc(KIB)
+    buffer = pinpool.Pool(source="register").alloc(MIB)
+    address = buffer.address
     with stopped(stream.handle):
         buffer.record(stream)
-        del buffer, pool
-        assert len(pinpool._lifetime._lingering) == 1
-    pinpool.Pool()
-    assert not pinpool._lifetime._lingering
+        del buffer
+        assert is_mapped(address)
+    eventually(lambda: not is_mapped(address))
 
 
 def test_a_fork_and_an_exit_with_blocks_in_use_are_silent():

@@ -29,6 +29,7 @@ void pp_withheld_add(struct withheld *withheld, struct block *block)
     struct lifetime lifetime = block->lifetime;
     count(withheld, block_size(block));
     block_begin(block, block_size(block), BLOCK_HELD_BY_CHILD);
+    withheld->has_grown = true;
     if (!pp_forks_child_shares(lifetime))
         withheld->needs_review = true;
 }

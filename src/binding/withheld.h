@@ -16,6 +16,7 @@ struct withheld {
     struct cache_set *caches;
     struct backing *backing;
     _Atomic size_t bytes;
+    atomic_bool has_grown;    /* since an allocation last looked */
     atomic_bool needs_review; /* even if no more children exit */
     struct lock lock;         /* RANK_WITHHELD: guards the count, and its holder owns the blocks */
     uint64_t exited_count;    /* at the last review */

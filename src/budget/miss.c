@@ -229,6 +229,25 @@ static void refresh(struct budget *budget)
         pp_caches_gather(budget->caches);
 }
 
+/*
+ * A new block beside withheld ones would keep their chunk pinned. That matters once the budget
+ * cannot make up for them, and is worth an unpin that waits for nothing.
+ */
+static NOINLINE void unpin_withheld_early(const struct request *request)
+{
+    DEFER_CANCELLATION();
+    struct budget *budget = request->budget;
+    const struct backing *backing = budget->backing;
+    budget->withheld.has_grown = false;
+    if (!backing->shrink_before_growth ||
+        budget->withheld.bytes <= less(backing->max_pinned, backing->pinned_bytes))
+        return;
+    pp_budget_review_withheld(budget);
+    if (budget->withheld.bytes > 0 && !pp_tracker_poll(budget->tracker) &&
+        !(pp_watched_exist() && pp_watched_are_busy()))
+        (void)unpin_withheld(request);
+}
+
 /* The debug mode always polls, so that blocks are poisoned soon after their uses have completed. */
 pinpool_status pp_request_run(struct request *request)
 {
@@ -236,6 +255,8 @@ pinpool_status pp_request_run(struct request *request)
     pinpool_status status = pp_backing_check_size(budget->backing, request->shape.size);
     if (status != PINPOOL_OK)
         return status;
+    if (UNLIKELY(LOAD_RELAXED(&budget->withheld.has_grown))) /* only a hint */
+        unpin_withheld_early(request);
     if (request_is_for_block(request) && !budget->debug) {
         request->cache = caches_mine_or_new(budget->caches);
         if (request->shape.size_class == LARGE_CLASS && tracker_is_stale(budget->tracker))

@@ -172,6 +172,17 @@ TEST_EACH(at_the_budget_a_childs_memory_is_replaced, either)
     ck_assert(saw_its_bytes(reader));
 }
 
+TEST(near_the_budget_no_new_block_gets_in_the_way_of_that)
+{
+    pool = new_pool("max_pinned=32M");
+    char *block = lazy_block(24 * MIB, 5);
+    struct reader reader = start_reader(block, 24 * MIB);
+    OK(pinpool_lazy_free(block, NULL, 0));
+    for (int i = 0; i < 4; i++)
+        memset(new_block(pool, 6 * MIB), 6, 6 * MIB);
+    ck_assert(saw_its_bytes(reader));
+}
+
 TEST(at_the_budget_a_childs_pending_block_is_waited_for_and_replaced)
 {
     pool = new_pool("max_pinned=4M");

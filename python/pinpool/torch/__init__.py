@@ -8,18 +8,18 @@ from typing import Any as _Any
 if _sys.argv[:1] != ["-m"] or _sys.orig_argv[-len(_sys.argv)] != __name__:
     import torch as _torch  # noqa: F401 (first, since the launcher's patch then imports the rest)
 
-    from pinpool.torch._account import FallbackWarning
-    from pinpool.torch._checkpoints import load_safetensors
-    from pinpool.torch._in_place import pin_in_place
-    from pinpool.torch._install import install
-    from pinpool.torch._loader import DataLoader
-    from pinpool.torch._patch import Patch, patch_dataloader
-    from pinpool.torch._pinned import empty
-    from pinpool.torch._tally import LoaderStats
-    from pinpool.torch._trees import to_device, to_host, wait
+    from pinpool.torch._allocator.shim import install
+    from pinpool.torch._launcher.patch import Patch, patch_dataloader
+    from pinpool.torch._loader.dataloader import DataLoader
+    from pinpool.torch._loader.stats import LoaderStats
+    from pinpool.torch._memory.blocks import empty
+    from pinpool.torch._memory.in_place import pin_in_place
+    from pinpool.torch._transfer.checkpoints import load_safetensors
+    from pinpool.torch._transfer.trees import to_device, to_host, wait
+    from pinpool.torch._warnings import FallbackWarning
 
 if _TYPE_CHECKING:
-    from pinpool.torch._stateful import StatefulDataLoader as StatefulDataLoader
+    from pinpool.torch._loader.stateful import StatefulDataLoader as StatefulDataLoader
 
 __all__ = [
     "DataLoader",
@@ -40,6 +40,6 @@ __all__ = [
 def __getattr__(name: str) -> _Any:
     if name != "StatefulDataLoader":  # which needs torchdata
         raise AttributeError(f"module 'pinpool.torch' has no attribute {name!r}")
-    from pinpool.torch._stateful import StatefulDataLoader
+    from pinpool.torch._loader.stateful import StatefulDataLoader
 
     return StatefulDataLoader

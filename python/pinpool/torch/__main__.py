@@ -47,7 +47,7 @@ def _main() -> NoReturn:
         _refuse("name a script, or a module after -m")
     if sys.flags.ignore_environment or sys.flags.no_site:
         _refuse("it cannot work under Python's -E, -I or -S; call patch_dataloader() instead")
-    startup = str(Path(__file__).absolute().with_name("_startup"))
+    startup = str(Path(__file__).absolute().parent / "_launcher/startup")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.getenv("PYTHONPATH")]))
     named = 2 if arguments[0] in ("-m", "-c") else 1
     command = [sys.executable, *_pythons_options(), *arguments[:named], *ranks, *arguments[named:]]

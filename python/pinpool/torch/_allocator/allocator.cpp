@@ -1,0 +1,510 @@
+// Stands in front of PyTorch's host allocator. It hears which streams copy a pool's memory, and
+// passes all else on; once it serves, it also allocates from the default pool. It needs no CUDA
+// header. PYTORCH_MINOR is the minor version of the PyTorch that it is for.
+#include <ATen/core/CachingHostAllocator.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <pinpool/lazy.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <limits>
+#include <map>
+#include <mutex>
+#include <new>
+#include <pthread.h>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+#if PYTORCH_MINOR < 11
+// CUDAStream::stream, whose header needs CUDA's. That class holds only a Stream.
+CUstream_st *cuda_stream_of(const c10::Stream *) __asm__("_ZNK3c104cuda10CUDAStream6streamEv");
+#endif
+
+namespace
+{
+
+CUstream_st *handle_of(c10::Stream stream)
+{
+#if PYTORCH_MINOR < 11
+    return cuda_stream_of(&stream);
+#else
+    return static_cast<CUstream_st *>(stream.native_handle());
+#endif
+}
+
+// The figures that HostStats has, by the names that it has had.
+struct Figures {
+    at::Stat &active_requests, &active_bytes, &pins, &pinned_bytes;
+};
+
+Figures figures_of(at::HostStats &stats)
+{
+#if PYTORCH_MINOR < 10
+    return {stats.allocation, stats.allocated_bytes, stats.segment, stats.reserved_bytes};
+#else
+    return {stats.active_requests, stats.active_bytes, stats.allocations, stats.allocated_bytes};
+#endif
+}
+
+// What PyTorch calls active. One short lock costs less than an atomic for each figure.
+class Active
+{
+  public:
+    template <typename Change> void update(Change change)
+    {
+        while (locked.exchange(true))
+            std::this_thread::yield();
+        change(requests, bytes);
+        locked.store(false, std::memory_order_release); // the next holder sees the change
+    }
+
+    // The thread that held the lock is not in the child.
+    void enter_child()
+    {
+        locked = false;
+    }
+
+  private:
+    std::atomic<bool> locked{false};
+    at::Stat requests, bytes;
+} active;
+
+std::mutex stats_mutex;   // guards the allocator's view of the pool's figures
+std::mutex filters_mutex; // guards the filters of the captures under way
+thread_local bool serves_this_thread = false;
+std::atomic<bool> used{false}; // until then, asking for figures must not make the pool
+
+void add(at::Stat &sum, const at::Stat &part)
+{
+    sum.current += part.current;
+    sum.peak += part.peak;
+    sum.allocated += part.allocated;
+    sum.freed += part.freed;
+}
+
+// Moves a Stat on by what the pool's own counters have gained.
+void advance(at::Stat &stat, uint64_t allocated, uint64_t current)
+{
+    stat.allocated += static_cast<int64_t>(allocated);
+    stat.freed += stat.current + static_cast<int64_t>(allocated - current);
+    stat.current = static_cast<int64_t>(current);
+    stat.peak = std::max(stat.peak, stat.current);
+}
+
+void release(void *block)
+{
+    pinpool_block found;
+    if (pinpool_lookup(block, &found, sizeof found) == PINPOOL_OK)
+        active.update([&](at::Stat &requests, at::Stat &bytes) {
+            requests.decrease(1);
+            bytes.decrease(found.size);
+        });
+    (void)pinpool_lazy_free(block, nullptr, 0); // a failure has held the block back
+}
+
+[[noreturn]] void fail(pinpool_status status)
+{
+    if (status == PINPOOL_ERR_BUDGET || status == PINPOOL_ERR_NO_MEMORY)
+        C10_THROW_ERROR(OutOfMemoryError, std::string("pinpool: ") + pinpool_last_error());
+    C10_THROW_ERROR(Error, std::string("pinpool: ") + pinpool_last_error());
+}
+
+void check(pinpool_status status)
+{
+    if (status != PINPOOL_OK)
+        fail(status);
+}
+
+c10::Stream current_stream()
+{
+    auto *cuda = c10::impl::getDeviceGuardImpl(at::kCUDA);
+    return cuda->getStream(cuda->getDevice());
+}
+
+// A request that is no larger fits any idle chunk, so it never makes the pool unpin one.
+constexpr size_t MIN_CHUNK = 2 << 20;
+
+// PyTorch hands out a fixed set for each priority, in turn. Other threads' draws take some out of
+// each round, so there are many rounds.
+void watch_streams_of(c10::Device device)
+{
+    constexpr int HIGHEST_PRIORITY = -3, DRAWS = 32 * 32;
+    auto *cuda = c10::impl::getDeviceGuardImpl(at::kCUDA);
+    std::set<CUstream_st *> handles{nullptr};
+    for (int priority = HIGHEST_PRIORITY; priority <= 0; priority++) {
+        for (int draw = 0; draw < DRAWS; draw++)
+            handles.insert(handle_of(cuda->getNewStream(device, priority)));
+    }
+    std::vector<pinpool_device_stream> streams;
+    streams.reserve(handles.size());
+    for (CUstream_st *handle : handles)
+        streams.push_back({handle, device.index()});
+    check(pinpool_lazy_watch(streams.data(), streams.size()));
+}
+
+// So that the pool's growth does not wait for their work.
+void watch_streams()
+{
+    static std::atomic<bool> is_watched[std::numeric_limits<c10::DeviceIndex>::max()];
+    c10::DeviceIndex count = c10::impl::getDeviceGuardImpl(at::kCUDA)->deviceCount();
+    for (c10::DeviceIndex gpu = 0; gpu < count; gpu++) {
+        if (!is_watched[gpu] && at::detail::getCUDAHooks().hasPrimaryContext(gpu)) {
+            watch_streams_of({at::kCUDA, gpu});
+            is_watched[gpu] = true;
+        }
+    }
+}
+
+// PyTorch's own allocator keeps the tensors from before, and those that graphs make.
+class Allocator final : public at::HostAllocator
+{
+  public:
+    explicit Allocator(at::HostAllocator *previous) : previous(previous)
+    {
+    }
+
+    void serve(const char *pools_options)
+    {
+        std::lock_guard<std::mutex> lock(stats_mutex);
+        if (!serves)
+            options = pools_options;
+        serves = true;
+    }
+
+    at::DataPtr allocate(size_t size) override
+    {
+        if (!serves && !serves_this_thread)
+            return previous->allocate(size);
+#if PYTORCH_MINOR >= 16
+        if (private_pools_entered > 0)
+            return previous->allocate(size);
+#endif
+        if (captures > 0 && is_for_a_graph())
+            return previous->allocate(size);
+        if (size > MIN_CHUNK && captures == 0)
+            watch_streams();
+        void *block = nullptr;
+        if (size > 0) {
+            check(pinpool_lazy_alloc(pool(), size, &block));
+            active.update([&](at::Stat &requests, at::Stat &bytes) {
+                requests.increase(1);
+                bytes.increase(size);
+            });
+        }
+        at::DataPtr pointer{block, block, release, at::kCPU};
+        if (block && captures > 0)
+            hold_if_capturing(block);
+        return pointer;
+    }
+
+    void copy_data(void *to, const void *from, size_t size) const override
+    {
+        default_copy_data(to, from, size);
+    }
+
+    bool record_event(void *address, void *context, c10::Stream stream) override
+    {
+        pinpool_block block;
+        if (pinpool_lookup(address, &block, sizeof block) != PINPOOL_OK)
+            return previous->record_event(address, context, stream);
+        check(record_on(address, stream));
+        return true;
+    }
+
+    void empty_cache() override
+    {
+        previous->empty_cache();
+        pinpool_lazy_flush();
+        if (serves && used)
+            check(pinpool_trim(pool(), 0));
+    }
+
+    at::HostStats get_stats() override
+    {
+        at::HostStats stats = previous->get_stats();
+        if (!serves)
+            return stats;
+        std::lock_guard<std::mutex> lock(stats_mutex);
+        read_pool();
+        Figures sums = figures_of(stats);
+        active.update([&](const at::Stat &requests, const at::Stat &bytes) {
+            add(sums.active_requests, requests);
+            add(sums.active_bytes, bytes);
+        });
+        add(sums.pins, pins);
+        add(sums.pinned_bytes, pinned_bytes);
+        stats.num_host_alloc = sums.pins.allocated;
+        stats.num_host_free = sums.pins.freed;
+        return stats;
+    }
+
+    void reset_accumulated_stats() override
+    {
+        previous->reset_accumulated_stats();
+        reset_all(&at::Stat::reset_accumulated);
+    }
+
+    void reset_peak_stats() override
+    {
+        previous->reset_peak_stats();
+        if (serves && used)
+            check(pinpool_reset_peak(pool()));
+        reset_all(&at::Stat::reset_peak);
+    }
+
+#if PYTORCH_MINOR >= 11
+    void begin_allocate_to_pool(c10::MempoolId_t id,
+                                std::function<bool(c10::Stream)> filter) override
+    {
+        previous->begin_allocate_to_pool(id, filter);
+        std::lock_guard<std::mutex> lock(filters_mutex);
+        filters.emplace(id, std::move(filter));
+        captures++;
+    }
+
+    void end_allocate_to_pool(c10::MempoolId_t id) override
+    {
+        previous->end_allocate_to_pool(id);
+        {
+            std::lock_guard<std::mutex> lock(filters_mutex);
+            // A capture may have begun before this allocator came.
+            if (auto found = filters.find(id); found != filters.end()) {
+                filters.erase(found);
+                captures--;
+            }
+        }
+        pinpool_lazy_flush();
+    }
+
+    void release_pool(c10::MempoolId_t id) override
+    {
+        previous->release_pool(id);
+    }
+#endif
+
+#if PYTORCH_MINOR >= 14
+    // The memory snapshot shows PyTorch's own blocks.
+    void record_history(bool enabled, c10::CachingDeviceAllocator::CreateContextFn recorder,
+                        size_t max_entries, c10::CachingDeviceAllocator::RecordContext when,
+                        bool clears) override
+    {
+        previous->record_history(enabled, recorder, max_entries, when, clears);
+    }
+
+    bool is_history_enabled() const override
+    {
+        return previous->is_history_enabled();
+    }
+
+    std::vector<at::HostSegmentInfo> get_segments() override
+    {
+        return previous->get_segments();
+    }
+
+    std::vector<c10::CachingDeviceAllocator::TraceEntry> get_traces() override
+    {
+        return previous->get_traces();
+    }
+
+    void record_external_register(void *address, size_t size) override
+    {
+        previous->record_external_register(address, size);
+    }
+
+    void record_external_unregister(void *address) override
+    {
+        previous->record_external_unregister(address);
+    }
+#endif
+
+#if PYTORCH_MINOR >= 16
+    // A program that asks for a private pool of pinned memory gets PyTorch's.
+    void begin_allocate_current_thread_to_pool(c10::MempoolId_t id) override
+    {
+        previous->begin_allocate_current_thread_to_pool(id);
+        private_pools_entered++;
+    }
+
+    void end_allocate_current_thread_to_pool(c10::MempoolId_t id) override
+    {
+        previous->end_allocate_current_thread_to_pool(id);
+        private_pools_entered = std::max(private_pools_entered - 1, 0);
+    }
+
+    void create_pool(c10::MempoolId_t id) override
+    {
+        previous->create_pool(id);
+    }
+
+    int get_pool_use_count(c10::MempoolId_t id) override
+    {
+        return previous->get_pool_use_count(id);
+    }
+
+    bool retain_pool(c10::MempoolId_t id) override
+    {
+        return previous->retain_pool(id);
+    }
+
+    bool is_host_mem_pool(c10::MempoolId_t id) override
+    {
+        return previous->is_host_mem_pool(id);
+    }
+#endif
+
+  private:
+    // A kernel may read such a tensor at each replay, so only the graph's own pool may reuse it.
+    bool is_for_a_graph()
+    {
+        std::lock_guard<std::mutex> lock(filters_mutex);
+        return std::any_of(filters.begin(), filters.end(),
+                           [](const auto &entry) { return entry.second(current_stream()); });
+    }
+
+    // For a capture that has no such pool.
+    static void hold_if_capturing(void *block)
+    {
+        check(record_on(block, current_stream()));
+    }
+
+    static pinpool_status record_on(const void *address, c10::Stream stream)
+    {
+        return pinpool_lazy_record(address, {handle_of(stream), stream.device_index()});
+    }
+
+    // A child that was forked before CUDA began may pin, but not in its parent's pool.
+    pinpool_pool *pool()
+    {
+        pinpool_pool *found = nullptr;
+        pinpool_status status = pinpool_default(nullptr, &found);
+        if (status == PINPOOL_ERR_FORKED)
+            return childs_pool();
+        check(status);
+        if (!used)
+            used = true;
+        return found;
+    }
+
+    pinpool_pool *childs_pool()
+    {
+        pinpool_pool *known = own_pool;
+        pinpool_description description;
+        if (known && pinpool_describe(known, &description, sizeof description) == PINPOOL_OK)
+            return known;
+        const char *conf = std::getenv("PINPOOL_CONF");
+        pinpool_pool *made = nullptr;
+        // The trace's file is the parent's.
+        check(pinpool_create(
+            ((serves ? options : "") + "," + (conf ? conf : "") + ",trace=off").c_str(), &made));
+        used = true;
+        if (own_pool.compare_exchange_strong(known, made))
+            return made;
+        (void)pinpool_destroy(made);
+        return known;
+    }
+
+    // Needs the mutex. The pool keeps no peak of its pins, so that one is the highest seen here.
+    void read_pool()
+    {
+        pinpool_stats stats{};
+        pinpool_lazy_flush();
+        if (used)
+            check(pinpool_get_stats(pool(), &stats, sizeof stats));
+        if (stats.pin_calls < last.pin_calls) // it is another pool now
+            last = {};
+        advance(pins, stats.pin_calls - last.pin_calls,
+                stats.pin_calls - std::min(stats.unpin_calls, stats.pin_calls));
+        advance(pinned_bytes, stats.total_pinned_bytes - last.total_pinned_bytes,
+                stats.pinned_bytes);
+        pinned_bytes.peak = static_cast<int64_t>(stats.peak_pinned_bytes);
+        last = stats;
+    }
+
+    void reset_all(void (at::Stat::*reset)())
+    {
+        if (!serves)
+            return;
+        std::lock_guard<std::mutex> lock(stats_mutex);
+        read_pool();
+        active.update([&](at::Stat &requests, at::Stat &bytes) {
+            for (at::Stat *stat : {&requests, &bytes, &pins, &pinned_bytes})
+                (stat->*reset)();
+        });
+    }
+
+    at::HostAllocator *const previous;
+    std::atomic<bool> serves{false};
+    std::string options; // for a forked child; fixed once it serves
+    std::atomic<int> captures{0};
+    std::multimap<std::pair<unsigned long long, unsigned long long>,
+                  std::function<bool(c10::Stream)>>
+        filters;
+    std::atomic<pinpool_pool *> own_pool{nullptr};
+    at::Stat pins, pinned_bytes; // these and last need stats_mutex
+    pinpool_stats last{};
+    static inline thread_local int private_pools_entered = 0;
+};
+
+// It is never destroyed, because tensors die until the very end of the process.
+Allocator *ours;
+
+} // namespace
+
+extern "C" {
+
+int pinpool_torch_is_listening()
+{
+    return ours && at::getHostAllocator(at::kCUDA) == ours;
+}
+
+// It takes the priority of the one that it stands in front of, so that it keeps out no other
+// library's. Calls come one at a time.
+int pinpool_torch_listen()
+{
+    at::HostAllocator *previous = at::getHostAllocator(at::kCUDA);
+    if (!previous || previous == ours)
+        return previous != nullptr;
+    if (!ours)
+        (void)pthread_atfork(nullptr, nullptr, [] {
+            active.enter_child();
+            new (&stats_mutex) std::mutex;
+            new (&filters_mutex) std::mutex;
+        });
+    ours = new Allocator(previous);
+    for (int priority = 0; priority <= UINT8_MAX && !pinpool_torch_is_listening(); priority++)
+        at::setHostAllocator(at::kCUDA, ours, static_cast<uint8_t>(priority));
+    return pinpool_torch_is_listening();
+}
+
+void pinpool_torch_serve(const char *options)
+{
+    ours->serve(options);
+    at::setHostAllocator(at::kCUDA, ours, 1);
+}
+
+void pinpool_torch_serve_this_thread(int serves)
+{
+    serves_this_thread = serves;
+}
+
+int pinpool_torch_has_pinned()
+{
+    return used;
+}
+
+// This only saves time, so a failure is left to the allocation that follows.
+int pinpool_torch_watch_streams(size_t size)
+{
+    try {
+        if (size > MIN_CHUNK)
+            watch_streams();
+        return 1;
+    } catch (const std::exception &) {
+        return 0;
+    }
+}
+}

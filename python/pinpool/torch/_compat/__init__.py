@@ -1,0 +1,1 @@
+"""Everything that relies on private parts of PyTorch, or on another library's habits."""

@@ -1,0 +1,75 @@
+"""Reaching into PyTorch's collate functions, and timm's."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import data
+
+# Gives a stack of the samples, or None to leave that to PyTorch.
+Stack = Callable[[Sequence[Tensor]], Tensor | None]
+
+# If PyTorch has moved it, the checks keep everything here from being called.
+_stock: Any = getattr(getattr(data, "_utils", None), "collate", None)
+
+
+def is_stock(collate: object) -> bool:
+    """Whether it is default_collate, with its own functions for tensors and what holds them."""
+    kinds = (dict, list, tuple, Tensor, getattr(sys.modules.get("numpy"), "ndarray", Tensor))
+    return collate is data.default_collate and all(
+        getattr(function, "__module__", None) == _stock.__name__
+        or not any(issubclass(kind, registered) for kind in kinds)
+        for registered, function in _stock.default_collate_fn_map.items()
+    )
+
+
+def _tried_first(stack: Stack) -> Callable[..., Any]:
+    def collate_tensors(samples: Sequence[Tensor], *, collate_fn_map: Any = None) -> Any:
+        if (batch := stack(samples)) is not None:
+            return batch
+        return _stock.collate_tensor_fn(samples, collate_fn_map=collate_fn_map)
+
+    return collate_tensors
+
+
+def collate_with(stack: Stack, samples: list[Any]) -> Any:
+    functions = {**_stock.default_collate_fn_map, Tensor: _tried_first(stack)}
+    return _stock.collate(samples, collate_fn_map=functions)
+
+
+def redirect_in_worker(allocate: Callable[[int], torch.UntypedStorage], stack: Stack) -> None:
+    """There default_collate, and its copies in libraries, would stack into /dev/shm."""
+    new_shared: Any = torch.UntypedStorage._new_shared
+
+    def new_storage(size: int, *, device: Any = "cpu") -> Any:
+        is_cpu = torch.device(device).type == "cpu"
+        return allocate(size) if is_cpu else new_shared(size, device=device)
+
+    torch.UntypedStorage._new_shared = staticmethod(new_storage)  # type: ignore[method-assign]
+    if _stock.default_collate_fn_map.get(Tensor) is _stock.collate_tensor_fn:
+        _stock.default_collate_fn_map[Tensor] = _tried_first(stack)
+
+
+def is_timms(collate: object) -> bool:
+    """timm's functions fill torch.zeros. Others might resize it, which a block cannot do."""
+    return str(getattr(collate, "__module__", "")).startswith("timm.data.")
+
+
+def with_zeros_redirected(
+    collate: Callable[[], Any], place: Callable[[Tensor], Tensor | None]
+) -> Any:
+    """place may give a tensor like its own. A TorchFunctionMode would slow every call down."""
+    stock_zeros = torch.zeros
+
+    def zeros(*shape: Any, **options: Any) -> Any:
+        is_simple = options.keys() <= {"dtype", "device"}
+        placed = place(torch.empty(*shape, **options)) if is_simple else None
+        return stock_zeros(*shape, **options) if placed is None else placed.zero_()
+
+    try:
+        torch.zeros = zeros
+        return collate()
+    finally:
+        torch.zeros = stock_zeros

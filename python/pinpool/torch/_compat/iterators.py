@@ -1,0 +1,173 @@
+"""The stock iterators, with their order, seeds and errors, opened up for another way for batches.
+
+All that touches their private fields is here, and checks.py looks for those. On the way of a batch,
+in any module, nothing may swallow a signal handler's exception: no broad except, no __del__, and no
+generator left unfinished.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+
+from pinpool.torch._compat.backends import LoaderBackend
+from pinpool.torch._compat.checks import StandIn
+
+_LIFE_CHECK_SECONDS = 1.0
+
+if TYPE_CHECKING:
+    _Stock: Any  # each class below is mixed with a stock iterator
+else:
+    _Stock = object
+
+
+class Receiver(Protocol):
+    """pinpool's side of an iterator with workers."""
+
+    results: Any  # the queue of results, and the event that ends the workers
+
+    def queues(self) -> Iterator[Any]: ...
+    def begin_epoch(self, loader: Any, under_way: int, *, is_first: bool) -> None: ...
+    def end_epoch(self) -> None: ...
+    def note_wait(self, seconds: float) -> None: ...
+    def next_batch(self, iterator: Any) -> Any: ...
+    def discard(self, pids: list[int]) -> None: ...
+
+
+def _stand_in(loader: Any, **changed: Any) -> StandIn:
+    """It pins nothing, but has the stock iterator warn if there is no GPU."""
+    if torch.cuda.is_available():
+        changed.update(pin_memory=False, pin_memory_device="")
+    return StandIn(loader, **changed)
+
+
+class _SingleProcess(_Stock):  # type: ignore[misc]
+    def __init__(self, loader: Any, deliver: Callable[[Any], Any], *state: Any) -> None:
+        self._deliver = deliver
+        super().__init__(loader, *state)
+
+    def _next_data(self) -> Any:
+        return self._deliver(super()._next_data)
+
+
+class _MultiProcess(_Stock):  # type: ignore[misc]
+    def __init__(self, loader: Any, receiver: Receiver, *state: Any) -> None:
+        self._shutdown = True  # until the stock iterator has something to shut down
+        self._receiver, self._trainer = receiver, os.getpid()
+        super().__init__(loader, *state)
+
+    def _reset(self, loader: Any, first_iter: bool = False, **more: Any) -> None:
+        self._was_interrupted = self._receiver.results.repeats_last = False
+        if first_iter:
+            for tasks in self._index_queues:
+                tasks.start()
+        under_way = (self._prefetch_factor or 0) * self._num_workers
+        self._receiver.begin_epoch(loader, under_way, is_first=first_iter)
+        self._has_leftovers = not first_iter
+        super()._reset(loader, first_iter, **more)
+
+    def _try_put_index(self) -> None:
+        if self._has_leftovers:  # a reset has just taken in, and dropped, all that was under way
+            self._has_leftovers = False
+            self._receiver.discard([worker.pid for worker in self._workers])
+        super()._try_put_index()
+
+    def _try_get_data(self, timeout: float = _LIFE_CHECK_SECONDS) -> tuple[bool, Any]:
+        """The stock one looks for dead workers when its wait ends, and no signal tells a thread."""
+        start = time.monotonic()
+        while True:
+            left = start + timeout - time.monotonic()
+            has_come, message = super()._try_get_data(min(left, _LIFE_CHECK_SECONDS))
+            if has_come and type(message[0]) is int and not self._awaits(message[0]):
+                start = time.monotonic()
+                continue  # an earlier epoch's; or an exception made it come twice, or unasked
+            if has_come or left <= _LIFE_CHECK_SECONDS:
+                self._receiver.note_wait(time.monotonic() - start)
+                return has_come, message
+
+    def _awaits(self, number: int) -> bool:
+        task = self._task_info.get(number, ())
+        return len(task) == 1 and self._workers_status[task[0]]
+
+    def _next_data(self) -> Any:
+        return self._receiver.next_batch(self)
+
+    def next_result(self) -> Any:
+        """What the stock iterator would give as its next batch."""
+        if self._was_interrupted and not self._shutdown:
+            self._repair()
+        self._was_interrupted = True
+        try:
+            result = super()._next_data()
+        except StopIteration:
+            self._receiver.end_epoch()
+            raise
+        self._was_interrupted = False
+        return result
+
+    def peek_result(self, arrived: dict[int, Any]) -> Any:
+        """Gives a tuple with the next result, if it has come. arrived has the queue's, by task."""
+        turn: Any = next(iter(self._task_info if self._in_order else arrived), None)
+        return self._task_info.get(turn), arrived.get(turn)
+
+    def _repair(self) -> None:
+        """An exception may have come between any two lines of the stock iterator's bookkeeping."""
+        tasks = {n: task for n, task in self._task_info.items() if self._workers_status[task[0]]}
+        self._receiver.results.repeats_last = True
+        self._send_idx += 1  # the number may have been sent already
+        self._tasks_outstanding = sum(map(self._awaits, tasks))
+        owners = [task[0] for task in tasks.values()]
+        self._workers_num_tasks = [*map(owners.count, range(self._num_workers))]
+        most = (self._prefetch_factor or 0) * self._num_workers
+        for _ in range(most - len(self._task_info)):
+            self._try_put_index()
+
+    def _shutdown_workers(self) -> None:
+        if self._shutdown or self._trainer != os.getpid():
+            return
+        try:
+            super()._shutdown_workers()
+        finally:  # a worker's death raises at any line
+            if self._shutdown and hasattr(self, "_workers"):
+                self._receiver.results.set()
+                for tasks in self._index_queues:
+                    tasks.close()
+                for worker in self._workers:
+                    worker.join(_LIFE_CHECK_SECONDS)  # or it could still make a token
+                self._receiver.discard([worker.pid for worker in self._workers])
+                self._receiver.end_epoch()
+
+
+@cache
+def _mixed(ours: type, stock: type) -> type:
+    """It keeps the stock class's name, which profiles show."""
+    return type(stock.__name__, (ours, stock), {"__module__": __name__})
+
+
+def without_workers(
+    backend: LoaderBackend, loader: Any, collate: Callable[..., Any], deliver: Callable[[Any], Any]
+) -> Any:
+    """deliver gets a function that loads the next batch."""
+    kind = _mixed(_SingleProcess, backend.iterator_class(0))
+    return backend.start(partial(kind, _stand_in(loader, collate_fn=collate), deliver), loader)
+
+
+def with_workers(backend: LoaderBackend, loader: Any, worker: Any, receiver: Receiver) -> Any:
+    """worker has what runs in place of the loader's collate_fn and worker_init_fn."""
+    context = SimpleNamespace(
+        Process=(loader.multiprocessing_context or torch.multiprocessing).Process,
+        Event=lambda: receiver.results,
+        Queue=receiver.queues().__next__,
+    )
+    shown = _stand_in(
+        loader,
+        collate_fn=worker.collate,
+        worker_init_fn=worker.start,
+        multiprocessing_context=context,
+    )
+    kind = _mixed(_MultiProcess, backend.iterator_class(1))
+    return backend.start(partial(kind, shown, receiver), loader)

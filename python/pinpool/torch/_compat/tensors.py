@@ -1,0 +1,98 @@
+"""Tensors, modules and their pickles, where PyTorch has no public name for what we need."""
+
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils import data
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """The address of its StorageImpl."""
+    return int(storage._cdata)
+
+
+def plain_view(tensor: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.as_subclass(Tensor)
+
+
+def is_traced() -> bool:
+    """Whether something must see each operation: a tracer, a transform, or a graph's capture."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def converts_all_its_tensors(module: Module) -> bool:
+    """One with its own _apply may keep its tensors back. An RNN's does not."""
+    return type(module)._apply is Module._apply or isinstance(module, torch.nn.RNNBase)
+
+
+def move_module(
+    module: Module, device: torch.device, prepare: Callable[[], Callable[[Tensor], Tensor]]
+) -> None:
+    """Runs the module's own to(). prepare gives what to convert in place of each tensor."""
+
+    def apply(convert: Callable[[Tensor], Tensor], *args: Any, **keywords: Any) -> Any:
+        replace = prepare()
+        return type(module)._apply(module, lambda x: convert(replace(x)), *args, **keywords)
+
+    vars(module)["_apply"] = apply
+    try:
+        module.to(device)
+    finally:
+        del vars(module)["_apply"]
+
+
+def pin_as_stock(batch: Any) -> Any:
+    return data._utils.pin_memory.pin_memory(batch)
+
+
+@cache
+def pins_tuples_as_lists() -> bool:
+    """Older releases do."""
+    return type(pin_as_stock((0,))) is list
+
+
+def reduce_subclass(tensor: Tensor) -> Any:
+    """Its data goes as a plain tensor's, so a view does not bring all its storage."""
+    reduced: Any = tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    if reduced[0] is not torch._tensor._rebuild_from_type_v2:
+        return reduced
+    _, new_type, _, state = reduced[1]
+    return reduced[0], (_itself, new_type, (plain_view(tensor),), state)
+
+
+def _itself(thing: Any) -> Any:
+    return thing
+
+
+def reduce_if_workers_error(thing: Any) -> Any:
+    """An exception's class goes apart, since the trainer may be unable to name it."""
+    if type(thing) is not torch._utils.ExceptionWrapper:
+        return NotImplemented
+    kind = b""
+    with suppress(pickle.PicklingError, AttributeError):  # it is local to a function
+        kind = pickle.dumps(thing.exc_type)
+    return _rebuild_error, ({**vars(thing), "exc_type": RuntimeError}, kind)
+
+
+def _rebuild_error(fields: dict[str, Any], kind: bytes) -> Any:
+    """If it stays a RuntimeError, its traceback still names its class."""
+    wrapper = object.__new__(torch._utils.ExceptionWrapper)
+    vars(wrapper).update(fields)
+    if kind:
+        with suppress(ImportError, AttributeError):
+            wrapper.exc_type = pickle.loads(kind)
+    return wrapper

@@ -1,0 +1,1 @@
+"""The patch, the launcher's start-up file, and the report."""

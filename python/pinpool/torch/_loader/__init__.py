@@ -1,0 +1,1 @@
+"""The DataLoaders, their iterators and their statistics."""

@@ -1,0 +1,1 @@
+"""What passes between the trainer and its workers."""

@@ -1,0 +1,42 @@
+"""A batch in the channel: a block for each large piece of data, and one *pack* for the rest.
+
+The pack holds a header, the small pieces, and two pickles: the Contents, and the batch's structure,
+in which a number stands for each of the contents' items. A ticket names the pack.
+"""
+
+import struct
+from typing import Any, NamedTuple
+
+from pinpool.torch._loader.ipc.channel import Token
+
+# A smaller piece is copied out of the pack, which costs less than following a block of its own.
+# So what programs keep, such as labels, takes no room in the channel.
+MIN_BLOCK_BYTES = 256 << 10
+ALIGNMENT = 64
+HEADER = struct.Struct("QQ")  # where the two pickles start
+
+# A block's token, or an offset in the pack; and the size.
+Piece = tuple[Token | int, int]
+# A piece's index, and what lies in it. For a tensor: its dtype, shape, strides and offset, which is
+# None if the piece is the tensor's alone. For an array: NumPy's dtype, the shape, None, and the
+# order. For a storage: four times None.
+Item = tuple[int, Any, Any, Any, Any]
+
+
+class Contents(NamedTuple):
+    pieces: list[Piece]
+    items: list[Item]
+    is_simple: bool  # each tensor is plain, occurs once, and lies in containers that run no code
+    has_repeats: bool  # a tensor or a container occurs twice
+
+
+class Ticket(NamedTuple):
+    first: int
+    second: int
+
+
+def ticket_in(thing: Any) -> Ticket | None:
+    """The stock iterators keep a worker's result in tuples, with things of their own."""
+    if type(thing) is tuple:
+        return next(filter(None, map(ticket_in, thing)), None)
+    return thing if type(thing) is Ticket else None

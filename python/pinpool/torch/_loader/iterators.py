@@ -1,0 +1,157 @@
+"""pinpool's side of the iterators."""
+
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain, repeat
+from typing import Any
+
+import torch
+
+from pinpool import _native
+from pinpool._errors import BudgetError, Error
+from pinpool.torch._compat import checks, collate, iterators
+from pinpool.torch._compat.backends import LoaderBackend
+from pinpool.torch._loader.ipc.channel import Channel
+from pinpool.torch._loader.ipc.format import ticket_in
+from pinpool.torch._loader.ipc.results import Results
+from pinpool.torch._loader.ipc.tasks import Tasks
+from pinpool.torch._loader.receive import pinning
+from pinpool.torch._loader.receive.collate import collate_on_gpu, collate_pinned
+from pinpool.torch._loader.receive.destination import Destination
+from pinpool.torch._loader.receive.unpacking import ReceivedBatch
+from pinpool.torch._loader.state import LoaderState, state_of
+from pinpool.torch._loader.stats import Counters
+from pinpool.torch._loader.worker.hooks import Worker
+from pinpool.torch._transfer import walk
+from pinpool.torch._warnings import warn_once_in_process
+
+DestinationFactory = Callable[[Any], Destination]  # gives a loader's, for the epoch that begins
+
+
+def _deliver_next(destination: Destination, counters: Counters, load: Callable[[], Any]) -> Any:
+    """With no workers nothing is read ahead: that would change who gets which random number."""
+    counters.gpu_wait_seconds += destination.pace()
+    start = time.monotonic()
+    batch = load()
+    counters.worker_wait_seconds += time.monotonic() - start
+    if destination.uploader:
+        batch = destination.uploader.move(batch)
+    elif destination.pins:
+        batch = destination.with_stock_containers(destination.pin(batch, is_ours=False))
+    why_slow = None if destination.pins else "no workers, and nothing to pin"
+    counters.count(walk.bytes_in(batch), why_slow)
+    return batch
+
+
+class _Receiver:
+    def __init__(
+        self,
+        state: LoaderState,
+        channel: Channel,
+        destination: Destination,
+        make: DestinationFactory,
+    ) -> None:
+        self.results = Results()
+        # Or the garbage collector could close its descriptors before the iterator's end uses them.
+        weakref.finalize(self, self.results.set).atexit = False
+        self._state, self._channel = state, channel
+        self._destination, self._make_destination = destination, make
+        self._ahead: ReceivedBatch | None = None
+
+    def queues(self) -> Iterator[Any]:
+        """The first that the stock iterator asks for is for results."""
+        return chain([self.results], map(Tasks, repeat(self.results)))
+
+    def begin_epoch(self, loader: Any, under_way: int, *, is_first: bool) -> None:
+        if not is_first:
+            self.end_epoch()
+            self._destination = self._make_destination(loader)
+        self._state.begin_epoch(under_way)
+
+    def end_epoch(self) -> None:
+        self._ahead = None
+        self._state.end_epoch()
+
+    def note_wait(self, seconds: float) -> None:
+        self._state.counters.worker_wait_seconds += seconds
+
+    def discard(self, pids: list[int]) -> None:
+        for pid in pids:
+            _native.discard(self._channel, pid)
+
+    def next_batch(self, iterator: Any) -> Any:
+        destination = self._destination
+        self._state.counters.gpu_wait_seconds += destination.pace()
+        ticket = iterator.next_result()
+        if self._ahead and self._ahead.ticket == ticket:
+            received, self._ahead = self._ahead, None
+        else:
+            received = ReceivedBatch(self._channel, ticket, destination)
+        batch = destination.with_stock_containers(received.finish())
+        self._state.count(received.nbytes, self._why_slow(received))
+        del received
+        if destination.uploader and not self._ahead:
+            self._prefetch(iterator)
+        return batch
+
+    def _why_slow(self, received: ReceivedBatch) -> str | None:
+        if received.lacked_shim:
+            return "there is no shim, so it costs a copy into PyTorch's pinned memory"
+        if received.why_unpinned:
+            self._state.warn_once(
+                f"a batch is not in pinpool's pinned memory: {received.why_unpinned}. Such batches "
+                "cost a copy, as the stock DataLoader's do. Keep fewer batches, or raise "
+                "channel_size or max_pinned, if that is the cause",
+            )
+            return "the channel could not pin it"
+        if received.was_moved:
+            return "the budget or channel_size is too small for the prefetch"
+        return None
+
+    def _prefetch(self, iterator: Any) -> None:
+        """Starts the next batch's copy if it is here, and leaves the sampler where it is."""
+        if ticket := ticket_in(iterator.peek_result(self.results.peek())):
+            self._ahead = ReceivedBatch(self._channel, ticket, self._destination)
+            with suppress(Error, torch.OutOfMemoryError):  # it comes again in that batch's turn
+                self._ahead.start_upload()
+
+
+def is_supported(backend: LoaderBackend, loader: Any) -> bool:
+    if why := checks.why_unsupported(backend, loader):
+        state_of(loader).counters.why_stock = why
+        warn_once_in_process("pinpool gives way to the stock DataLoader", why)
+    return not why
+
+
+def start(
+    backend: LoaderBackend, loader: Any, make: DestinationFactory, cap: int | None = None
+) -> Any:
+    """Gives an iterator; or None if the stock one must serve, and the counters say why."""
+    if not is_supported(backend, loader):
+        return None
+    destination, state = make(loader), state_of(loader)
+    state.counters.why_stock = state.counters.why_unseen = None
+    if loader.num_workers == 0:
+        collate_fn, uploader = loader.collate_fn, destination.uploader
+        if destination.pins and collate.is_stock(collate_fn):
+            collate_fn = partial(collate_on_gpu, uploader.stack) if uploader else collate_pinned
+        deliver = partial(_deliver_next, destination, state.counters)
+        return iterators.without_workers(backend, loader, collate_fn, deliver)
+    try:
+        channel = state.open_channel(cap, destination.gpu_for_channel())
+    except BudgetError:
+        raise
+    except Error as error:
+        state.counters.why_stock = "no channel"
+        state.warn_once(f"pinpool's DataLoader has no channel, and works as the stock one: {error}")
+        return None
+    loader.check_worker_number_rationality()
+    receiver = _Receiver(state, channel, destination, make)
+    find_copied = walk.movable_leaves if destination.uploader else pinning.stocks_leaves
+    worker = Worker(
+        loader, channel.address, receiver.results, find_copied if destination.pins else None
+    )
+    return iterators.with_workers(backend, loader, worker, receiver)

@@ -1,0 +1,1 @@
+"""Putting a batch where it belongs, in the trainer."""

@@ -1,0 +1,45 @@
+"""default_collate for a loader with no workers, straight into pinned memory or onto a GPU."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pinpool.torch._compat.collate import collate_with
+from pinpool.torch._memory import layout
+from pinpool.torch._transfer.walk import ATOMS
+
+
+def _stack_pinned(samples: Sequence[Tensor]) -> Tensor | None:
+    # Outside a worker, the samples' layout decides the batch's.
+    if not layout.are_large_and_alike(samples):
+        return None
+    shape = (len(samples), *samples[0].shape)
+    batch = torch.empty(shape, dtype=samples[0].dtype, device="cpu", pin_memory=True)
+    return torch.stack(tuple(samples), out=batch)
+
+
+def collate_pinned(samples: list[Any]) -> Any:
+    return collate_with(_stack_pinned, samples)
+
+
+def _has_only_builtin_containers(sample: Any) -> bool:
+    """Any other may decide what moves, or expect tensors on the CPU."""
+    if type(sample) is dict:
+        return all(map(_has_only_builtin_containers, sample.values()))
+    if type(sample) in (list, tuple):
+        return all(map(_has_only_builtin_containers, sample))
+    return type(sample) in ATOMS or type(sample) is Tensor or type(sample).__module__ == "numpy"
+
+
+def collate_on_gpu(upload: Callable[[Sequence[Tensor]], Tensor], samples: list[Any]) -> Any:
+    def stack(tensors: Sequence[Tensor]) -> Tensor | None:
+        first = tensors[0]
+        is_strided = type(first) is Tensor and first.layout is torch.strided
+        least = 0 if is_strided and layout.is_large_and_pinned(first) else layout.MIN_LARGE_BYTES
+        if layout.are_large_and_alike(tensors, least) and _has_only_builtin_containers(samples[0]):
+            return upload(tensors)
+        return None
+
+    return collate_with(stack, samples)

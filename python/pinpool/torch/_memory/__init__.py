@@ -1,0 +1,1 @@
+"""Storages and tensors in blocks, and pinning in place."""

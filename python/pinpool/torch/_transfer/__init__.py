@@ -1,0 +1,1 @@
+"""Moving trees of tensors, and loading checkpoints."""

@@ -1,0 +1,159 @@
+"""Moving many tensors at once, with the results of .to(). What is not plain bytes goes by that."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from operator import itemgetter
+
+import torch
+from torch import Tensor
+
+from pinpool import _native, _pytorch
+from pinpool._interop import entered, packed_words
+from pinpool._pool import pool_for
+from pinpool.torch._allocator import shim
+from pinpool.torch._compat.tensors import is_traced
+from pinpool.torch._memory.blocks import new_blocks, tensor_in
+from pinpool.torch._memory.layout import is_dense
+from pinpool.torch._memory.waiting import wait_for
+
+# A tensor, with its address if its bytes, type, shape and strides are all that there is to it.
+Source = tuple[Tensor, int]
+Move = Callable[[list[Source]], list[Tensor]]
+
+_MIN_HUGE_BYTES = 4 << 20
+_PLAIN_TYPES, _STRIDED = (Tensor, torch.nn.Parameter), torch.strided
+
+
+def _plain_address(tensor: Tensor, has_grad: bool) -> int:
+    if (
+        type(tensor) in _PLAIN_TYPES
+        and (tensor.is_cpu or tensor.is_cuda)
+        and tensor.layout is _STRIDED
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        and not (has_grad and tensor.requires_grad)
+    ):
+        return tensor.data_ptr()
+    return 0
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+
+
+def move_all(tensors: Iterable[Tensor], move: Move) -> dict[int, Tensor]:
+    """Gives the results by the sources' ids. Tensors that are the same view are moved once."""
+    is_watched, has_grad = is_traced(), torch.is_grad_enabled()
+    sources: list[Source] = []
+    ties: list[tuple[Tensor, Tensor]] = []
+    by_address: dict[int, Tensor] = {}
+    by_layout: dict[tuple[object, ...], Tensor] = {}  # only of those that share an address
+    for tensor in tensors:
+        address = 0 if is_watched else _plain_address(tensor, has_grad)
+        if address and (first := by_address.setdefault(address, tensor)) is not tensor:
+            by_layout.setdefault(_layout(first), first)
+            if (first := by_layout.setdefault(_layout(tensor), tensor)) is not tensor:
+                ties.append((tensor, first))
+                continue
+        sources.append((tensor, address))
+    results = dict(zip(map(id, map(itemgetter(0), sources)), move(sources), strict=True))
+    for tensor, first in ties:
+        results[id(tensor)] = tensor if results[id(first)] is first else results[id(first)]
+    return results
+
+
+def upload(sources: list[Source], device: torch.device) -> list[Tensor]:
+    results = []
+    copies: list[int] = []
+    is_gpu, empty_like = device.type == "cuda", torch.empty_like
+    for tensor, address in sources:
+        if address and is_gpu and tensor.is_cpu and (tensor.is_contiguous() or is_dense(tensor)):
+            result = empty_like(tensor, device=device)
+            copies += result.data_ptr(), address, tensor.nbytes
+        else:
+            result = tensor.to(device)
+        results.append(result)
+    if copies:
+        with torch.cuda.device(device):
+            stream = torch.cuda.current_stream().cuda_stream
+            _native.upload_batch(pool_for(pinned=True), packed_words(copies), False, stream)
+    return results
+
+
+def _run_downloads(copies: dict[int, list[int]], *, is_async: bool) -> None:
+    for device, words in copies.items():
+        with torch.cuda.device(device):
+            stream = torch.cuda.current_stream().cuda_stream
+            _native.download_batch(pool_for(pinned=True), packed_words(words), is_async, stream)
+
+
+def _wait_for_snapshots(sources: list[Source]) -> None:
+    wait_for((tensor for tensor, _ in sources if tensor.is_cpu), in_any_memory=False)
+
+
+def download(sources: list[Source]) -> list[Tensor]:
+    _wait_for_snapshots(sources)
+    results = []
+    copies: dict[int, list[int]] = defaultdict(list)
+    for tensor, address in sources:
+        if address and tensor.is_cuda and is_dense(tensor):
+            result = torch.empty_like(tensor, device="cpu")
+            copies[tensor.get_device()] += [result.data_ptr(), address, size := tensor.nbytes]
+            if size >= _MIN_HUGE_BYTES:
+                _native.ask_for_huge_pages(result.data_ptr(), size)
+        else:
+            result = tensor.to("cpu")
+        results.append(result)
+    _run_downloads(copies, is_async=False)
+    return results
+
+
+def _pinned_by_pytorch(tensor: Tensor, *, is_snapshot: bool) -> Tensor:
+    host = tensor.to("cpu", copy=is_snapshot)
+    if host.is_quantized or torch.nn.parameter.is_lazy(host):
+        return host
+    try:
+        return shim.from_the_pool(host.pin_memory)
+    except NotImplementedError:  # as for some layouts
+        return host
+
+
+def download_pinned(sources: list[Source], *, is_snapshot: bool) -> list[Tensor]:
+    """What has to wait for the GPU comes first, and what needs only the CPU comes last."""
+    _wait_for_snapshots(sources)
+    results = [tensor for tensor, _ in sources]
+    indexes, sizes, devices = [], [], []
+    for index, (tensor, address) in enumerate(sources):
+        device = tensor.get_device() if address else -1
+        if not address or not (size := tensor.nbytes):
+            results[index] = _pinned_by_pytorch(tensor, is_snapshot=is_snapshot)
+        elif is_snapshot or device >= 0 or not tensor.is_pinned():
+            if not is_dense(tensor):
+                results[index], device = tensor.to("cpu", copy=True), -1
+            indexes.append(index)
+            sizes.append(size)
+            devices.append(device)
+    if not indexes:
+        return results
+    if not shim.listen():
+        for index in indexes:
+            pinned = torch.empty_like(results[index], device="cpu", pin_memory=True)
+            results[index] = pinned.copy_(results[index], non_blocking=is_snapshot)
+        for device in {*devices} - {-1}:  # for wait
+            with entered(torch.cuda.current_stream(device)) as stream:
+                _pytorch.keep_while_used(None, stream, pool_for(pinned=False))
+        return results
+    # Memory is pinned under the current device's context, which must not be a new one.
+    with torch.cuda.device(max(devices)):
+        blocks = new_blocks(pool_for(pinned=True), sizes)
+    copies: dict[int, list[int]] = defaultdict(list)
+    for index, size, device, block in zip(indexes, sizes, devices, blocks, strict=True):
+        if device >= 0:
+            copies[device] += block.address, sources[index][1], size
+    _run_downloads(copies, is_async=True)
+    for index, device, block in zip(indexes, devices, blocks, strict=True):
+        pinned = tensor_in(block, results[index])
+        results[index] = pinned if device >= 0 else pinned.copy_(results[index])
+    if not is_snapshot:
+        for block in blocks:
+            _native.wait_for_uses(block.address, -1)
+    return results
