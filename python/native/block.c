@@ -68,7 +68,7 @@ static void note_drop(const struct block *block)
 }
 
 /* A record may stall behind a host function that needs the GIL. A failure holds the block. */
-static void free_storage(const struct block *block)
+static void free_lazily(const struct block *block)
 {
     const struct handle *owner = block->owner;
     bool trims = owner->trims_at_each_free;
@@ -88,10 +88,10 @@ static void destroy(PyObject *object)
     PyTypeObject *type = Py_TYPE(object);
     if (block->dropped && block->address)
         note_drop(block);
-    else if (!block->is_storage)
-        (void)pinpool_lazy_free(block->address, NULL, 0);
+    else if (!block->is_lazy)
+        (void)pinpool_free(block->address);
     else if (Py_IsInitialized())
-        free_storage(block);
+        free_lazily(block);
     Py_XDECREF(block->dropped);
     Py_DECREF(&block->owner->base);
     (__extension__(freefunc) PyType_GetSlot(type, Py_tp_free))(object);
@@ -200,7 +200,7 @@ FUNCTION(make_storage)
     struct block *block;
     if (!PyArg_ParseTuple(args, "O!", block_type, &block))
         return NULL;
-    block->is_storage = true;
+    block->is_lazy = true;
     return result_of(pinpool_lazy_adopt(block->address, 0));
 }
 

@@ -18,6 +18,7 @@ struct leftover {
 static struct leftover *leftovers;
 static size_t sweeps_running;
 static bool has_thread;
+static _Thread_local size_t own_sweeps; /* a keeper's finalizer may call anything */
 
 pinpool_status await_pending(pinpool_status (*read)(void *, pinpool_stats *), void *pointer,
                              int64_t timeout_ms)
@@ -73,19 +74,22 @@ static pinpool_status close_or_keep(struct resource resource, int64_t timeout_ms
     return status;
 }
 
-/* True if one is still waiting for a stream, or another thread has some in hand. */
+/* True if one is still waiting for a stream. */
 static bool sweep(void)
 {
-    bool may_end_soon = sweeps_running++ > 0;
+    bool waits_for_stream = false;
     struct leftover *taken = leftovers;
     leftovers = NULL;
+    sweeps_running++;
+    own_sweeps++;
     for (struct leftover *next; taken; taken = next) {
         next = taken->next;
-        may_end_soon |= close_or_keep(taken->resource, 0) == PINPOOL_ERR_TIMEOUT;
+        waits_for_stream |= close_or_keep(taken->resource, 0) == PINPOOL_ERR_TIMEOUT;
         free(taken);
     }
+    own_sweeps--;
     sweeps_running--;
-    return may_end_soon;
+    return waits_for_stream;
 }
 
 FUNCTION(sweep_until_none_is_left)
@@ -126,13 +130,13 @@ void close_now_or_later(struct resource resource)
     PyErr_Restore(type, value, traceback);
 }
 
-/* With the flag, it waits for those that only streams are using. */
+/* It waits for another thread's attempts; with the flag, also for streams. */
 FUNCTION(close_leftovers)
 {
     int waits;
     if (!PyArg_ParseTuple(args, "p", &waits))
         return NULL;
-    for (bool goes_on = true; goes_on && sweep() && waits;)
+    for (bool goes_on = true; goes_on && (sweeps_running > own_sweeps || (sweep() && waits));)
         WAITING(NULL, goes_on = pause_briefly());
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
@@ -140,7 +144,7 @@ FUNCTION(close_leftovers)
 static void enter_child(void)
 {
     leftovers = NULL;
-    sweeps_running = 0;
+    sweeps_running = own_sweeps;
     has_thread = false;
 }
 

@@ -46,7 +46,7 @@ struct block {
     void *address;
     size_t size;
     struct handle *owner; /* kept alive */
-    bool is_storage;      /* so its free records on the streams that PyTorch has named */
+    bool is_lazy;         /* so its free may call CUDA */
     PyObject *dropped;    /* a producer's: a set that gets the address, in place of a free */
 };
 

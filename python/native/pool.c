@@ -55,7 +55,9 @@ FUNCTION(alloc)
     pinpool_status status;
     block->size = size;
     WAITING(handle, status = pinpool_alloc_ex(pool, size, alignment, timeout_ms, &block->address));
-    (void)pinpool_lazy_adopt(block->address, PINPOOL_LAZY_RECORD_AT_ONCE);
+    block->is_lazy = type != block_type; /* the package's own blocks never reach the program */
+    if (block->is_lazy)
+        (void)pinpool_lazy_adopt(block->address, PINPOOL_LAZY_RECORD_AT_ONCE);
     return block_or_raise(block, status);
 }
 
@@ -208,7 +210,7 @@ FUNCTION(alloc_batch)
         struct block *block = (struct block *)PyList_GetItem(blocks, (Py_ssize_t)i);
         block->address = addresses[i];
         block->size = wanted[i];
-        block->is_storage = true;
+        block->is_lazy = true;
     }
     free((void *)addresses);
     if (status == PINPOOL_OK)

@@ -15,6 +15,10 @@ _CUDA_ERROR_MEMORY_ALLOCATION = 2
 _GPUS = 16  # counting them would initialize CUDA
 
 
+class _Block(_native.Block):
+    """As a Buffer, it is kept for a forked child."""
+
+
 class _Memory(cupy.cuda.PinnedMemory):  # type: ignore[misc]
     """CuPy keeps this alive until its own copies have completed, so there is nothing to record."""
 
@@ -29,7 +33,7 @@ class _Memory(cupy.cuda.PinnedMemory):  # type: ignore[misc]
 
 def _allocate(size: int) -> Any:
     try:
-        buffer = _native.alloc(pool_for(pinned=True), _native.Block, size, 0, WAIT_DEFAULT)
+        buffer = _native.alloc(pool_for(pinned=True), _Block, size, 0, WAIT_DEFAULT)
     except (BudgetError, NoMemoryError) as error:
         # This is the error on which CuPy falls back to a synchronous copy.
         refusal = cupy.cuda.runtime.CUDARuntimeError(_CUDA_ERROR_MEMORY_ALLOCATION)

@@ -1,6 +1,7 @@
 #include "arena/arena.h"
 
 #include "arena/address_map.h"
+#include "arena/withheld_units.h"
 #include "base/error.h"
 
 #include <stdlib.h>
@@ -245,8 +246,8 @@ void pp_arenas_purge(struct arena_set *set)
     }
 }
 
-/* Needs the arena's lock. */
-static void merge_if_withheld(struct heap *heap, struct slab *slab)
+/* Needs the arena's lock. *unused is the last chunk that was found so, which saves a walk. */
+static void merge_if_withheld(struct heap *heap, struct slab *slab, const struct chunk **unused)
 {
     struct lifetime lifetime = NO_LIFETIME;
     size_t size = 0;
@@ -258,25 +259,29 @@ static void merge_if_withheld(struct heap *heap, struct slab *slab)
         lifetime = lifetime_union(lifetime, slab->slots[i].lifetime);
         size += block_size(&slab->slots[i]);
     }
-    slab->arena->free_bytes -=
-        (size_t)__builtin_popcountll(slab->free_slots) * size_of_class(slab->size_class);
-    list_remove(&slab->link);
-    list_push_front(&slab->arena->bins[slab->size_class].spare, &slab->link);
     lock_acquire(&heap->lock);
-    for (size_t i = 0; i < slab->slot_count; i++)
-        slab->slots[i].state &= ~BLOCK_BUSY;
-    STORE_RELAXED(&slab->extent->slab, NULL);
-    slab->extent->block.lifetime = lifetime;
-    block_begin(&slab->extent->block, size, BLOCK_HELD_BY_CHILD);
+    if (slab->extent->chunk == *unused || pp_heap_is_in_unused_unit(heap, slab->extent)) {
+        *unused = heap->range ? NULL : slab->extent->chunk;
+        slab->arena->free_bytes -=
+            (size_t)__builtin_popcountll(slab->free_slots) * size_of_class(slab->size_class);
+        list_remove(&slab->link);
+        list_push_front(&slab->arena->bins[slab->size_class].spare, &slab->link);
+        for (size_t i = 0; i < slab->slot_count; i++)
+            slab->slots[i].state &= ~BLOCK_BUSY;
+        STORE_RELAXED(&slab->extent->slab, NULL);
+        slab->extent->block.lifetime = lifetime;
+        block_begin(&slab->extent->block, size, BLOCK_HELD_BY_CHILD);
+    }
     lock_release(&heap->lock);
 }
 
 static void merge_each_withheld(struct heap *heap, struct list *slabs)
 {
+    const struct chunk *unused = NULL;
     for (struct list *node = slabs->next; node != slabs;) {
         struct slab *slab = slab_at(node);
         node = node->next;
-        merge_if_withheld(heap, slab);
+        merge_if_withheld(heap, slab, &unused);
     }
 }
 

@@ -49,7 +49,10 @@ void pp_arenas_give(struct arena_set *set, struct block *block);
 void pp_arenas_give_list(struct arena_set *set, struct block *blocks);
 /* Returns the empty slabs to the heap. */
 void pp_arenas_purge(struct arena_set *set);
-/* Makes one withheld block of each slab whose taken slots are all withheld, and the caller's. */
+/*
+ * Makes one block of each slab that has only withheld slots, if it could then be unpinned. The
+ * caller owns every withheld block.
+ */
 void pp_arenas_merge_withheld(struct arena_set *set);
 struct heap_usage pp_arenas_usage(struct arena_set *set);
 

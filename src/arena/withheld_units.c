@@ -3,6 +3,7 @@
 #include "arena/earmark.h"
 #include "arena/range.h"
 #include "arena/runs.h"
+#include "arena/slab.h"
 
 /* Every static function here needs the heap's lock. */
 
@@ -111,6 +112,39 @@ static struct extent *take_from(struct heap *heap, struct chunk *chunk, size_t *
         return join(heap, first, part, added_bytes);
     }
     return NULL;
+}
+
+static bool is_in_use(const struct extent *extent)
+{
+    const struct slab *slab = extent->slab;
+    uint64_t state = extent->block.state;
+    for (size_t i = 0; slab && i < slab->slot_count; i++)
+        state |= slab->slots[i].state;
+    return state & BLOCK_BUSY & ~BLOCK_HELD_BY_CHILD;
+}
+
+static bool is_unused(const struct extent *extent, struct span unit)
+{
+    while (extent_start(extent) > unit.start)
+        extent = extent->below;
+    for (; extent && extent_start(extent) < unit.end; extent = extent->above) {
+        if (is_in_use(extent))
+            return false;
+    }
+    return true;
+}
+
+bool pp_heap_is_in_unused_unit(const struct heap *heap, const struct extent *extent)
+{
+    if (!heap->range)
+        return !extent->chunk->reserved &&
+               is_unused(extent->chunk->first, (struct span){0, SIZE_MAX});
+    for (size_t at = round_down(extent_start(extent), GRANULE_BYTES); at < extent_end(extent);
+         at += GRANULE_BYTES) {
+        if (at >= heap->range->kept && is_unused(extent, (struct span){at, at + GRANULE_BYTES}))
+            return true;
+    }
+    return false;
 }
 
 struct extent *pp_heap_take_withheld(struct heap *heap, size_t *added_bytes)

@@ -7,6 +7,9 @@
 
 #include "arena/heap.h"
 
+/* Needs the heap's lock. Whether no block but withheld ones is in use in a unit of the extent's. */
+bool pp_heap_is_in_unused_unit(const struct heap *heap, const struct extent *extent);
+
 /*
  * Makes one withheld extent of such a unit, with a use of the caller's, and detaches it if it is a
  * chunk. NULL if there is none. Adds to *added_bytes what the withheld blocks' sizes have gained.

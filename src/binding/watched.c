@@ -1,11 +1,15 @@
 #include "binding/watched.h"
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/util.h"
 #include "gpu/gpu.h"
 
 #include <stdlib.h>
 #include <string.h>
+
+/* For idle streams to reach an event, also on a GPU that other processes take turns on. */
+enum { PATIENCE_MS = 40 };
 
 struct group {
     struct group *next;
@@ -34,7 +38,7 @@ bool pp_watched_exist(void)
     return groups != NULL;
 }
 
-static bool is_busy(pinpool_device_stream named)
+static bool is_busy(pinpool_device_stream named, gpu_event *unless_reached)
 {
     struct gpu_device guard;
     bool has_another;
@@ -44,8 +48,37 @@ static bool is_busy(pinpool_device_stream named)
         (pp_gpu_is_legacy_stream(named.stream) ||
          pp_gpu_guard_context(named.stream, &guard) != PINPOOL_OK))
         return false;
-    bool busy = pp_gpu_is_busy(named.stream);
+    bool busy = pp_gpu_is_busy(named.stream, unless_reached);
     pp_gpu_end_guard(&guard);
+    return busy;
+}
+
+static bool is_reached_by(gpu_event event, int64_t deadline)
+{
+    for (struct backoff backoff = {0};; pp_backoff_pause(&backoff, deadline)) {
+        bool is_last_look = pp_clock_now() >= deadline;
+        struct gpu_queries queries = {0};
+        enum gpu_event_state state = pp_gpu_query_event(&queries, event);
+        pp_gpu_end_queries(&queries);
+        if (state != GPU_EVENT_IN_FLIGHT || is_last_look)
+            return state == GPU_EVENT_COMPLETE;
+    }
+}
+
+static bool any_is_busy(const struct group *group)
+{
+    gpu_event *events = calloc(group->count, sizeof(gpu_event));
+    bool busy = !events;
+    for (size_t i = 0; i < group->count && !busy; i++)
+        busy = is_busy(group->streams[i], &events[i]);
+    int64_t deadline = pp_clock_deadline(PATIENCE_MS);
+    for (size_t i = 0; events && i < group->count; i++) {
+        if (events[i]) {
+            busy = busy || !is_reached_by(events[i], deadline);
+            pp_gpu_destroy_event(events[i]);
+        }
+    }
+    free((void *)events);
     return busy;
 }
 
@@ -54,10 +87,8 @@ bool pp_watched_are_busy(void)
     if (pp_gpu_load() != PINPOOL_OK)
         return false;
     for (const struct group *group = groups; group; group = group->next) {
-        for (size_t i = 0; i < group->count; i++) {
-            if (is_busy(group->streams[i]))
-                return true;
-        }
+        if (any_is_busy(group))
+            return true;
     }
     return false;
 }

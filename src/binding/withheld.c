@@ -15,11 +15,23 @@ void pp_withheld_init(struct withheld *withheld, struct cache_set *caches, struc
     pp_lock_init(&withheld->lock, RANK_WITHHELD);
 }
 
+/* One that a failure holds was never withheld, and still has its lifetime. */
+static void keep_pages(void *shared, struct extent *extent)
+{
+    struct slab *slab = extent->slab;
+    for (size_t i = 0; i < (slab ? slab->slot_count : 1U); i++) {
+        const struct block *block = slab ? &slab->slots[i] : &extent->block;
+        if (block->state & (BLOCK_HELD_BY_CHILD | BLOCK_INHERITED))
+            pp_shared_file_withhold(shared, extent->chunk->base, block->lifetime);
+    }
+}
+
 /* A channel would otherwise clear the pages that it unpins. */
 void pp_withheld_destroy(struct withheld *withheld)
 {
-    if (withheld->backing->source.shared)
-        (void)pp_withheld_unpin(withheld);
+    struct backing *backing = withheld->backing;
+    if (backing->source.shared)
+        pp_heap_visit(backing->heap, keep_pages, backing->source.shared);
     pp_lock_destroy(&withheld->lock);
 }
 
@@ -72,7 +84,8 @@ bool pp_withheld_review(struct withheld *withheld)
     return bytes > 0;
 }
 
-static bool unpin_one_unit(struct withheld *withheld)
+/* False if there is none left, or the driver has refused one. */
+static bool unpin_one_unit(struct withheld *withheld, pinpool_status *status)
 {
     struct backing *backing = withheld->backing;
     size_t added_bytes = 0;
@@ -83,7 +96,8 @@ static bool unpin_one_unit(struct withheld *withheld)
     if (!unit)
         return false;
     size_t size = block_size(&unit->block);
-    if (backing->ops->unpin_withheld(backing, unit) == PINPOOL_OK) {
+    *status = backing->ops->unpin_withheld(backing, unit);
+    if (*status == PINPOOL_OK) {
         count(withheld, -size);
         return true;
     }
@@ -92,21 +106,21 @@ static bool unpin_one_unit(struct withheld *withheld)
     return false;
 }
 
-bool pp_withheld_unpin(struct withheld *withheld)
+pinpool_status pp_withheld_unpin(struct withheld *withheld, bool *has_unpinned)
 {
+    pinpool_status status = PINPOOL_OK;
     if (withheld->bytes == 0)
-        return false;
+        return status;
     pp_caches_gather(withheld->caches);
     lock_acquire(&withheld->lock);
     pp_arenas_merge_withheld(withheld->caches->arenas);
     lock_release(&withheld->lock);
     bool is_range = withheld->backing->source.ops->maps_granules;
-    bool has_unpinned = false;
     if (is_range)
         backing_lock_for_growth(withheld->backing);
-    while (unpin_one_unit(withheld))
-        has_unpinned = true;
+    while (unpin_one_unit(withheld, &status))
+        *has_unpinned = true;
     if (is_range)
         lock_release(&withheld->backing->growth_lock);
-    return has_unpinned;
+    return status;
 }

@@ -29,7 +29,7 @@ void pp_withheld_destroy(struct withheld *withheld);
 void pp_withheld_add(struct withheld *withheld, struct block *block);
 /* Gives back the blocks whose children have exited. True if there were any. */
 bool pp_withheld_review(struct withheld *withheld);
-/* Unpins what it can of them, which may wait for the GPU. True if that was anything. */
-bool pp_withheld_unpin(struct withheld *withheld);
+/* Unpins what it can of them, which may wait for the GPU. It stops at a refusal. */
+pinpool_status pp_withheld_unpin(struct withheld *withheld, bool *has_unpinned);
 
 #endif

@@ -72,17 +72,12 @@ void pp_budget_review_withheld(struct budget *budget)
         pp_decay_wake(budget->decay);
 }
 
-static bool may_unpin(const struct request *request)
+static pinpool_status unpin_withheld(const struct request *request, bool *has_unpinned)
 {
-    return request->timeout_ms != 0 || !request->budget->backing->source.ops->unpin_waits_for_gpu;
-}
-
-/* True if that has given headroom. A channel's pools have no use for any: they never grow. */
-static bool unpin_withheld(const struct request *request)
-{
-    struct budget *budget = request->budget;
-    return may_unpin(request) && !budget->backing->source.shared &&
-           pp_withheld_unpin(&budget->withheld);
+    *has_unpinned = false;
+    return request_may_unpin_withheld(request)
+               ? pp_withheld_unpin(&request->budget->withheld, has_unpinned)
+               : PINPOOL_OK;
 }
 
 /* The streams are asked only if there is enough to unpin. */
@@ -103,7 +98,7 @@ static pinpool_status grow(struct request *request, int64_t now)
     struct growth growth = {
         .shape = request->shape,
         .earmark = request->is_queued ? &request->waiter.plan.firm : NULL,
-        .may_unpin = may_unpin(request),
+        .may_unpin = request_may_unpin(request),
         .overtaking = request->is_queued && !request->standing.is_first,
         .gpu_may_be_busy = gpu_may_be_busy(request),
     };
@@ -115,7 +110,7 @@ static pinpool_status grow(struct request *request, int64_t now)
     }
     if (budget->backing->shrink_before_growth && budget->withheld.bytes > MAX_IDLE_BEFORE_GROWTH &&
         !(growth.gpu_may_be_busy && source->unpin_waits_for_gpu))
-        (void)unpin_withheld(request);
+        (void)unpin_withheld(request, &(bool){false});
     for (;;) {
         pinpool_status status = grow_once(request, &growth, now);
         bool has_moved = growth.pinned || !list_is_empty(&growth.surplus);
@@ -126,8 +121,11 @@ static pinpool_status grow(struct request *request, int64_t now)
             continue;
         if (status != NO_ROOM_YET && status != PINPOOL_ERR_NO_MEMORY)
             return status;
-        if (!(budget->debug && pp_debug_release_half(budget->debug)) && !unpin_withheld(request))
-            return status;
+        if (budget->debug && pp_debug_release_half(budget->debug))
+            continue;
+        unpinned = unpin_withheld(request, &has_moved);
+        if (!has_moved)
+            return unpinned == PINPOOL_OK ? status : unpinned;
     }
 }
 
@@ -167,6 +165,7 @@ pinpool_status pp_request_begin(struct request *request, int64_t now)
     pinpool_status status = budget->queue.length == 0 ? attempt(request, now) : NO_ROOM_YET;
     if (status != NO_ROOM_YET)
         return status;
+    pp_budget_review_withheld(budget);
     pp_queue_join(request, interrupted && interrupted->budget == budget ? interrupted : NULL);
     return pp_request_step(request, now);
 }
@@ -245,7 +244,7 @@ static NOINLINE void unpin_withheld_early(const struct request *request)
     pp_budget_review_withheld(budget);
     if (budget->withheld.bytes > 0 && !pp_tracker_poll(budget->tracker) &&
         !(pp_watched_exist() && pp_watched_are_busy()))
-        (void)unpin_withheld(request);
+        (void)unpin_withheld(request, &(bool){false});
 }
 
 /* The debug mode always polls, so that blocks are poisoned soon after their uses have completed. */
@@ -265,13 +264,6 @@ pinpool_status pp_request_run(struct request *request)
             return status;
     }
     DEFER_CANCELLATION();
-    const struct request asked = *request;
-    for (int64_t began = pp_clock_now();; *request = asked) {
-        status = pp_request_begin(request, began);
-        status = pp_request_end(request, status == NO_ROOM_YET ? wait_for_room(request) : status);
-        /* The queue counts withheld blocks as held, so it may refuse before this one's turn. */
-        if (status != PINPOOL_ERR_BUDGET ||
-            !(pp_withheld_review(&budget->withheld) || unpin_withheld(request)))
-            return status;
-    }
+    status = pp_request_begin(request, pp_clock_now());
+    return pp_request_end(request, status == NO_ROOM_YET ? wait_for_room(request) : status);
 }

@@ -33,6 +33,19 @@ static void settle(struct request *request, pinpool_status verdict)
     wake(&request->waiter);
 }
 
+/* Whether unpinning withheld blocks would make room, once what lies beside them is back. */
+static bool can_replace_withheld(const struct request *request, struct need need)
+{
+    const struct budget *budget = request->budget;
+    if (budget->withheld.bytes == 0 || !request_may_unpin_withheld(request))
+        return false;
+    uint64_t staying = BLOCK_HELD | (request_waits_for_frees(request) ? 0 : BLOCK_LIVE);
+    need.headroom_only = true;
+    need.shape.arrival = BEFORE_TAKEN;
+    return pp_fit_find(budget->backing->heap, &need, staying & ~BLOCK_HELD_BY_CHILD, NULL) &&
+           !pp_fit_find(budget->backing->heap, &need, staying, NULL);
+}
+
 static bool review(struct request *request, struct standing standing, int64_t now)
 {
     struct backing *backing = request->budget->backing;
@@ -50,7 +63,9 @@ static bool review(struct request *request, struct standing standing, int64_t no
         need.spared = request->shape.size;
         need.shape.size = pp_backing_reserve_lacks(backing, request->shape.size);
     }
-    return pp_plan_review(&waiter->plan, backing->heap, &need, standing, now);
+    /* In this order: an unpin in between takes that hope away, and gives the plan its headroom. */
+    bool can_replace = can_replace_withheld(request, need);
+    return pp_plan_review(&waiter->plan, backing->heap, &need, standing, now) || can_replace;
 }
 
 /*

@@ -85,6 +85,17 @@ static inline bool request_waits_for_frees(const struct request *request)
     return request->timeout_ms != PINPOOL_WAIT_DEFAULT;
 }
 
+static inline bool request_may_unpin(const struct request *request)
+{
+    return request->timeout_ms != 0 || !request->budget->backing->source.ops->unpin_waits_for_gpu;
+}
+
+/* A channel's pools have no use for headroom: they never grow by themselves. */
+static inline bool request_may_unpin_withheld(const struct request *request)
+{
+    return request_may_unpin(request) && !request->budget->backing->source.shared;
+}
+
 /* Sets the message for a verdict of the queue's, and gives the verdict. */
 pinpool_status pp_request_explain(const struct request *request, pinpool_status verdict);
 

@@ -1,8 +1,6 @@
 /* Streams and their events. */
 #include "gpu/driver.h"
 
-#include "base/clock.h"
-
 gpu_stream pp_gpu_per_thread_stream(gpu_stream stream)
 {
     return stream ? stream : CU_STREAM_PER_THREAD;
@@ -28,43 +26,27 @@ bool pp_gpu_is_in_capture(gpu_stream stream)
            capture != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-/* An idle stream needs a moment to reach an event. */
-static bool is_reached_soon(gpu_event event)
-{
-    enum { PATIENCE_MS = 1 };
-    int64_t deadline = pp_clock_deadline(PATIENCE_MS);
-    for (struct backoff backoff = {0};; pp_backoff_pause(&backoff, deadline)) {
-        bool is_last_look = pp_clock_now() >= deadline;
-        CUresult result = DRIVER(EventQuery, event);
-        if (result != CUDA_ERROR_NOT_READY || is_last_look)
-            return result == CUDA_SUCCESS;
-    }
-}
-
 /*
  * Querying a stream would ruin a capture that another thread has just begun on it. A record does
- * not, and the event is queried only if no capture is open after that. The legacy stream never
+ * not, and the event is given out only if no capture is open after that. The legacy stream never
  * captures, and another context's stream refuses the event.
  */
-static bool has_work(gpu_stream stream)
+bool pp_gpu_is_busy(gpu_stream stream, gpu_event *unless_reached)
 {
+    struct driver_scope scope;
+    *unless_reached = NULL;
+    if (pp_gpu_is_in_capture(stream) || pp_driver_enter(&scope, NULL) != PINPOOL_OK)
+        return true;
     gpu_event event = NULL;
     bool is_recorded = !pp_gpu_is_legacy_stream(stream) &&
                        DRIVER(EventCreate, &event, CU_EVENT_DISABLE_TIMING) == CUDA_SUCCESS &&
                        DRIVER(EventRecord, event, stream) == CUDA_SUCCESS;
-    bool result = is_recorded ? pp_gpu_is_in_capture(stream) || !is_reached_soon(event)
-                              : DRIVER(StreamQuery, stream) == CUDA_ERROR_NOT_READY;
-    if (event)
+    bool is_busy = is_recorded ? pp_gpu_is_in_capture(stream)
+                               : DRIVER(StreamQuery, stream) == CUDA_ERROR_NOT_READY;
+    if (is_recorded && !is_busy)
+        *unless_reached = event;
+    else if (event)
         pp_gpu_destroy_event(event);
-    return result;
-}
-
-bool pp_gpu_is_busy(gpu_stream stream)
-{
-    struct driver_scope scope;
-    if (pp_gpu_is_in_capture(stream) || pp_driver_enter(&scope, NULL) != PINPOOL_OK)
-        return true;
-    bool is_busy = has_work(stream);
     pp_driver_leave(&scope);
     return is_busy;
 }

@@ -113,8 +113,11 @@ pinpool_status pp_gpu_is_capturing(gpu_stream stream, bool *capturing);
 bool pp_gpu_is_legacy_stream(gpu_stream stream);
 /* Also true of the legacy stream while a stream that it is ordered with is capturing. */
 bool pp_gpu_is_in_capture(gpu_stream stream);
-/* Whether it has work left, or is in a capture. */
-bool pp_gpu_is_busy(gpu_stream stream);
+/*
+ * Whether it has work left, or is in a capture. False may come with an event, for the caller to
+ * destroy: the stream is then busy unless it reaches that soon.
+ */
+bool pp_gpu_is_busy(gpu_stream stream, gpu_event *unless_reached);
 pinpool_status pp_gpu_inspect_stream(gpu_stream stream, struct gpu_stream_state *state);
 /* The stream must not be capturing. *id is unique for the program's life. */
 pinpool_status pp_gpu_stream_context(gpu_stream stream, gpu_context *context, uint64_t *id);

@@ -15,7 +15,7 @@ pinpool_status pinpool_trim(pinpool_pool *pool, size_t keep_bytes)
     pp_budget_review_withheld(&pool->budget);
     pp_debug_release_all(&pool->debug);
     if (keep_bytes < pool->backing.pinned_bytes)
-        (void)pp_withheld_unpin(&pool->budget.withheld);
+        (void)pp_withheld_unpin(&pool->budget.withheld, &(bool){false});
     pp_caches_gather(&pool->caches);
     pp_borrowers_trim(&pool->budget.borrowers, keep_bytes);
     status = pp_backing_trim(&pool->backing, keep_bytes);

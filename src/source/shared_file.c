@@ -145,7 +145,8 @@ void pp_shared_file_unmap(struct shared_file *shared, void *base)
 
 void pp_shared_file_withhold(struct shared_file *shared, void *base, struct lifetime lifetime)
 {
-    range_around(shared, base)->withheld_for = lifetime;
+    struct file_range *range = range_around(shared, base);
+    range->withheld_for = lifetime_union(range->withheld_for, lifetime);
 }
 
 void pp_shared_file_review(struct shared_file *shared)

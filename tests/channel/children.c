@@ -62,7 +62,8 @@ TEST_EACH(it_outlasts_the_channel, pools)
     pool = new_pool(pools[_i]);
     OK(pinpool_channel_create_elastic(pool, 0, &channel));
     OK(pinpool_producer_connect(pinpool_channel_address(channel), &producer));
-    struct reader reader = leave_a_block_to_a_child(3 * MIB);
+    churn(256 * KIB); /* with debug=on, these stay in the segment */
+    struct reader reader = leave_a_block_to_a_child(256 * KIB);
     OK(pinpool_producer_close(producer));
     OK(pinpool_channel_destroy(channel));
     ck_assert(saw_its_bytes(reader));

@@ -195,6 +195,54 @@ TEST(at_the_budget_a_childs_pending_block_is_waited_for_and_replaced)
     ck_assert(saw_its_bytes(reader));
 }
 
+TEST(at_the_budget_a_childs_pending_neighbour_is_waited_for)
+{
+    pool = new_pool("max_pinned=2M");
+    void *neighbour = must_alloc(pool, 256 * KIB);
+    char *block = lazy_block(3 * MIB / 2, 5);
+    struct reader reader = start_reader(block, 3 * MIB / 2);
+    OK(pinpool_lazy_free(block, NULL, 0));
+    OK(pinpool_free_async(neighbour, new_stopped_stream()));
+    pthread_t resumer = resume_later();
+    churn(MIB);
+    join_thread(resumer);
+    ck_assert(saw_its_bytes(reader));
+}
+
+TEST(every_waiter_is_served_whichever_of_them_replaces_a_childs_memory)
+{
+    pool = new_pool("max_pinned=16M");
+    for (int round = 0; round < 30; round++) {
+        char *block = lazy_block(16 * MIB, 5);
+        struct reader reader = start_reader(block, 16 * MIB);
+        struct allocation requests[4];
+        for (size_t i = 0; i < ARRAY_LENGTH(requests); i++) {
+            requests[i] = (struct allocation){pool, MIB, .timeout_ms = PINPOOL_WAIT_FOREVER};
+            if (i == 2) {
+                sleep_ms(17 + round % 4); /* so that the waiters' reviews are due */
+                OK(pinpool_lazy_free(block, NULL, 0));
+            }
+            (i < 2 ? start_waiting_request : start_request)(&requests[i]);
+        }
+        for (size_t i = 0; i < ARRAY_LENGTH(requests); i++)
+            expect_served(&requests[i]);
+        ck_assert(saw_its_bytes(reader));
+        OK(pinpool_trim(pool, 0));
+    }
+}
+
+TEST(the_free_slots_beside_a_childs_stay_usable_where_nothing_can_be_unpinned)
+{
+    pool = new_pool("max_pinned=2M");
+    char *block = lazy_block(100, 5);
+    new_block(pool, 2 * MIB - 8 * KIB);
+    struct reader reader = start_reader(block, 100);
+    OK(pinpool_lazy_free(block, NULL, 0));
+    OK(pinpool_trim(pool, 0));
+    churn(100);
+    ck_assert(saw_its_bytes(reader));
+}
+
 static const char *const modes[] = {"max_pinned=8M", "max_pinned=8M,debug=on,quarantine=0",
                                     "max_pinned=7M"};
 
