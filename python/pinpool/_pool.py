@@ -92,7 +92,9 @@ def wait(memory: object, timeout: float | None = None) -> None:
     except UnknownPointerError:
         if not _pytorch.stands_in_for_a_block(memory):
             raise
-    _pytorch.wait_for_unheard_copies()
+        _pytorch.wait_for_recorded(_milliseconds(timeout))
+    if _milliseconds(timeout) < 0:  # a wait for the whole GPU cannot keep to a limit
+        _pytorch.wait_for_unheard_copies()
 
 
 class Buffer(_pytorch.ProgramsBlock):

@@ -31,6 +31,8 @@ def listen() -> None:
     if sys.modules.get("torch") is None:
         _await_import()
     else:
+        import torch  # noqa: F401 (first, to wait for another thread that is importing it)
+
         from pinpool.torch._allocator import shim
 
         shim.listen()
@@ -47,11 +49,15 @@ def go_on_without_shim() -> None:
     ProgramsBlock.__del__ = _keep_dropped  # type: ignore[attr-defined]
 
 
-def synchronize() -> None:
-    """It stalls other threads' CUDA calls, so it first waits for the copies that it knows."""
+def wait_for_recorded(timeout_ms: int = -1) -> None:
     for used in [*_recorded]:
         with suppress(BusyError):  # a graph's
-            _native.wait_for_uses(used.address, -1)
+            _native.wait_for_uses(used.address, timeout_ms)
+
+
+def synchronize() -> None:
+    """It stalls other threads' CUDA calls, so it first waits for the copies that it knows."""
+    wait_for_recorded()
     _native.synchronize()
 
 

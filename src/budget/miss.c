@@ -237,12 +237,11 @@ static NOINLINE void unpin_withheld_early(const struct request *request)
     DEFER_CANCELLATION();
     struct budget *budget = request->budget;
     const struct backing *backing = budget->backing;
+    bool uses_in_flight = pp_tracker_poll(budget->tracker);
     budget->withheld.has_grown = false;
-    if (!backing->shrink_before_growth ||
-        budget->withheld.bytes <= less(backing->max_pinned, backing->pinned_bytes))
-        return;
     pp_budget_review_withheld(budget);
-    if (budget->withheld.bytes > 0 && !pp_tracker_poll(budget->tracker) &&
+    if (backing->shrink_before_growth && !uses_in_flight &&
+        budget->withheld.bytes > less(backing->max_pinned, backing->pinned_bytes) &&
         !(pp_watched_exist() && pp_watched_are_busy()))
         (void)unpin_withheld(request, &(bool){false});
 }

@@ -45,12 +45,13 @@ static pinpool_status free_after_children(const struct lookup *seen)
 {
     uint32_t mark = mark_of(seen);
     if (mark) {
-        const pinpool_pool *pool = seen->block->pool;
+        pinpool_pool *pool = seen->block->pool;
         struct lifetime lifetime = {mark >> FLAG_BITS, pp_forks_epoch()};
         if (UNLIKELY(pp_forks_child_shares(lifetime)) &&
             pp_source_is_shared_with_children(&pool->backing.source)) {
             seen->block->lifetime = lifetime;
             seen->block->state |= BLOCK_INHERITED;
+            pool->budget.withheld.has_grown = true; /* or will, once its uses are over */
         }
     }
     return pinpool_free(seen->base);

@@ -172,12 +172,13 @@ TEST_EACH(at_the_budget_a_childs_memory_is_replaced, either)
     ck_assert(saw_its_bytes(reader));
 }
 
-TEST(near_the_budget_no_new_block_gets_in_the_way_of_that)
+TEST_EACH(near_the_budget_no_new_block_gets_in_the_way_of_that, either)
 {
     pool = new_pool("max_pinned=32M");
     char *block = lazy_block(24 * MIB, 5);
     struct reader reader = start_reader(block, 24 * MIB);
-    OK(pinpool_lazy_free(block, NULL, 0));
+    OK(pinpool_lazy_free(block, &(pinpool_device_stream){new_stream(), 0}, either[_i]));
+    CUDA(cudaDeviceSynchronize());
     for (int i = 0; i < 4; i++)
         memset(new_block(pool, 6 * MIB), 6, 6 * MIB);
     ck_assert(saw_its_bytes(reader));

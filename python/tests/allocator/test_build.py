@@ -33,7 +33,8 @@ def test_another_pytorch_is_refused(monkeypatch, version):
 
 
 @pytest.mark.parametrize(
-    ("compiler", "message"), [("no-such-c++", r"found no C\+\+"), ("false", "could not compile")]
+    ("compiler", "message"),
+    [("no-such-c++", r"found no C\+\+"), ("false", "could not compile"), ('"g++', "not a command")],
 )
 def test_a_missing_or_failing_compiler_is_a_clear_error(monkeypatch, cache, compiler, message):
     monkeypatch.setenv("CXX", compiler)

@@ -60,3 +60,33 @@ def test_the_command_says_what_it_costs_to_have_no_shim(tmp_path):
     variables = {**os.environ, "XDG_CACHE_HOME": str(tmp_path), "CXX": "no-such-c++"}
     said = subprocess.check_output([sys.executable, "-c", program], text=True, env=variables)
     assert "Install g++" in said and "pinned batches cost a copy" in said
+
+
+def test_pytorch_may_be_imported_while_another_thread_allocates():
+    run_python("""
+        import threading, time, pinpool
+        from concurrent.futures import ThreadPoolExecutor
+
+        def allocate():
+            while not done.wait(0.01):
+                pinpool.default_pool().alloc(9)
+
+        done = threading.Event()
+        allocating = ThreadPoolExecutor().submit(allocate)
+        time.sleep(0.1)
+        try:
+            import torch
+        finally:
+            done.set()
+        allocating.result()
+    """)
+
+
+def test_the_shim_does_not_take_a_closed_standard_files_place():
+    run_python("""
+        import os, pinpool.torch
+        os.close(1), os.close(2), os.close(0)
+        pinpool.torch.empty(1)
+        files = [f"/proc/self/fd/{number}" for number in range(3)]
+        os._exit(any("shim" in os.path.realpath(file) for file in files))
+    """)

@@ -26,6 +26,14 @@ def from_a_loader(value):
     return next(iter(DataLoader([ordinary(value)], None, num_workers=1, pin_memory=True)))
 
 
+def from_a_loader_without_workers(value):
+    return next(iter(DataLoader([ordinary(value)], None, pin_memory=True)))
+
+
+def from_a_resize(value):
+    return empty(9, torch.uint8).resize_(MIB).fill_(value)
+
+
 def from_an_array(value):
     return torch.from_numpy(pinpool.default_pool().empty(MIB, "uint8")).fill_(value)
 
@@ -40,6 +48,8 @@ IN_A_POOL = {
         value
     ),
     "to_host": lambda value: to_host(ordinary(value), pin_memory=True),
+    "resized": from_a_resize,
+    "batch, no workers": from_a_loader_without_workers,
     "array": from_an_array,
     "buffer": from_a_buffer,
 }
@@ -213,11 +223,71 @@ def test_a_forked_childs_wait_refuses_a_download_that_is_running(download, targe
 
 
 def test_a_forked_childs_wait_returns_for_what_has_its_data(target):
-    tree = [to_host(target), ordinary(1).share_memory_(), torch.empty(0)]
+    tree = [to_host(target), ordinary(1), torch.empty(0)]
     if runtime.has_shim():
         wait(snapshot := to_host([target, target.as_subclass(Marked)], **SNAPSHOT))
         tree.append(snapshot)
     assert outcome_in_a_child(lambda: (wait(tree), to_host(tree))) == "returns"
+
+
+@pytest.mark.parametrize("conf", ["", "pinned_use_cuda_host_register:True"])
+def test_a_forked_childs_wait_refuses_what_may_be_pinned_by_others(target, monkeypatch, conf):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", conf)
+    tensor = ordinary(1) if conf else ordinary(1).share_memory_()
+    assert outcome_in_a_child(lambda: wait(tensor)) == "refuses"
+
+
+def in_a_module(tensor):
+    module = torch.nn.Sequential(torch.nn.Module())
+    module[0].register_buffer("state", tensor)
+    return module
+
+
+class Wrapper(torch.Tensor):
+    def __new__(cls, inner):
+        made = torch.Tensor._make_wrapper_subclass(cls, inner.shape)
+        made.inner = inner
+        return made
+
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, *arguments):
+        raise NotImplementedError
+
+
+def sparse(values):
+    return torch.sparse_coo_tensor(torch.arange(MIB)[None], values, check_invariants=False)
+
+
+@pytest.mark.parametrize("wrap", [in_a_module, Wrapper, sparse])
+def test_a_wait_finds_the_tensors_inside_others(wrap):
+    tensor, source = empty(MIB, torch.uint8).zero_(), ordinary(7).cuda()
+    wrapped = wrap(tensor)
+    keep_busy(0, 0.1)
+    tensor.copy_(source, non_blocking=True)
+    wait([wrapped])
+    assert tensor.eq(7).all()
+
+
+@pytest.mark.shim
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_forked_child_keeps_a_batchs_small_tensors(workers):
+    batches = iter(DataLoader(torch.arange(30), num_workers=workers, pin_memory=True))
+    is_intact = runtime.fork_reader(next(batches).numpy(), 0)
+    assert sum(batch.item() for batch in batches) == 435 and is_intact()
+
+
+@pytest.mark.shim
+def test_a_batch_that_is_not_pinned_may_outlive_its_stream(target, stream):
+    (batch,) = DataLoader([ordinary(5)], None, num_workers=1)
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)):
+        target.copy_(batch, non_blocking=True)
+    stream.synchronize()
+    runtime.call("cudaStreamDestroy", c_void_p(stream.handle))
+    del batch
+    assert target.cpu().eq(5).all()
 
 
 class Marked(torch.Tensor):

@@ -21,6 +21,10 @@ def test_empty_is_as_pytorchs(pool, shape, dtype):
     assert pool.stats().live_bytes == 0
 
 
+def test_an_empty_tensor_grows_into_pinned_memory():
+    assert pinpool.torch.empty(0).resize_(100).is_pinned()
+
+
 def test_empty_refuses_what_cannot_be():
     for shape, dtype in [(-1, None), ((2**40, 2**40), None), (3, torch.qint8)]:
         with pytest.raises(pinpool.InvalidError):

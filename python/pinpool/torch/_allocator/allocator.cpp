@@ -4,6 +4,7 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/util/ScopeExit.h>
 #include <pinpool/lazy.h>
 
 #include <algorithm>
@@ -17,6 +18,7 @@
 #include <set>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #if PYTORCH_MINOR < 11
@@ -106,9 +108,14 @@ void release(void *block)
     (void)pinpool_lazy_free(block, nullptr, 0); // a failure has held the block back
 }
 
+bool is_lack_of_room(pinpool_status status)
+{
+    return status == PINPOOL_ERR_BUDGET || status == PINPOOL_ERR_NO_MEMORY;
+}
+
 [[noreturn]] void fail(pinpool_status status)
 {
-    if (status == PINPOOL_ERR_BUDGET || status == PINPOOL_ERR_NO_MEMORY)
+    if (is_lack_of_room(status))
         C10_THROW_ERROR(OutOfMemoryError, std::string("pinpool: ") + pinpool_last_error());
     C10_THROW_ERROR(Error, std::string("pinpool: ") + pinpool_last_error());
 }
@@ -189,7 +196,10 @@ class Allocator final : public at::HostAllocator
             watch_streams();
         void *block = nullptr;
         if (size > 0) {
-            check(pinpool_lazy_alloc(pool(), size, &block));
+            pinpool_status status = pinpool_lazy_alloc(pool(), size, &block);
+            if (!serves && is_lack_of_room(status)) // the program has not asked for a budget on it
+                return previous->allocate(size);
+            check(status);
             active.update([&](at::Stat &requests, at::Stat &bytes) {
                 requests.increase(1);
                 bytes.increase(size);
@@ -209,7 +219,7 @@ class Allocator final : public at::HostAllocator
     bool record_event(void *address, void *context, c10::Stream stream) override
     {
         pinpool_block block;
-        if (pinpool_lookup(address, &block, sizeof block) != PINPOOL_OK)
+        if (pinpool_lookup(address, &block, sizeof block) != PINPOOL_OK || !block.device_ptr)
             return previous->record_event(address, context, stream);
         check(record_on(address, stream));
         return true;
@@ -449,6 +459,21 @@ class Allocator final : public at::HostAllocator
     static inline thread_local int private_pools_entered = 0;
 };
 
+// What a storage in a block is resized with, so that it stays in a pool.
+struct Resizer final : c10::Allocator {
+    at::DataPtr allocate(size_t size) override
+    {
+        auto restore = c10::make_scope_exit(
+            [outer = std::exchange(serves_this_thread, true)] { serves_this_thread = outer; });
+        return at::getHostAllocator(at::kCUDA)->allocate(size);
+    }
+
+    void copy_data(void *to, const void *from, size_t size) const override
+    {
+        default_copy_data(to, from, size);
+    }
+};
+
 // It is never destroyed, because tensors die until the very end of the process.
 Allocator *ours;
 
@@ -489,6 +514,12 @@ void pinpool_torch_serve(const char *options)
 void pinpool_torch_serve_this_thread(int serves)
 {
     serves_this_thread = serves;
+}
+
+c10::Allocator *pinpool_torch_resizer()
+{
+    static auto *resizer = new Resizer;
+    return resizer;
 }
 
 int pinpool_torch_has_pinned()

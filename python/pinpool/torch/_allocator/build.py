@@ -44,7 +44,10 @@ def check_pytorch() -> None:
 
 
 def _compile() -> bytes:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    try:
+        compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise UnsupportedError(f"CXX is not a command: {error}") from None
     if not (_TORCH / "include/ATen").exists():
         raise UnsupportedError(
             f"the shim needs PyTorch's headers, which {_TORCH}/include lacks. Install PyTorch again"
@@ -54,7 +57,8 @@ def _compile() -> bytes:
             f"this pinpool has no ready shim for this build of PyTorch {torch.__version__}, and "
             f"found no C++ compiler ({compiler[0]}) to make one. Install g++, or name one in CXX"
         )
-    print(f"pinpool: compiling a shim for PyTorch {torch.__version__}", file=sys.stderr, flush=True)
+    with suppress(AttributeError, OSError, ValueError):  # it is closed, or there is none
+        sys.stderr.write(f"pinpool: compiling a shim for PyTorch {torch.__version__}\n")
     includes = [LIBRARY_FOLDER.parent / "include", _TORCH / "include"]
     abi, failures = torch.compiled_with_cxx11_abi(), []
     # A nightly or vendor build may still have the last release's interface.
@@ -76,8 +80,12 @@ def _compile() -> bytes:
 
 def _load_code(code: bytes) -> ctypes.CDLL:
     """From memory: a file could change once it is checked, or lie where code may not run."""
-    # Some builds of Python lack os.memfd_create. It stays open, so that its path names no other.
-    file = ctypes.CDLL(None).memfd_create(b"pinpool-shim", _MFD_CLOEXEC)
+    # Some builds of Python lack os.memfd_create.
+    if (first := ctypes.CDLL(None).memfd_create(b"pinpool-shim", _MFD_CLOEXEC)) < 0:
+        raise OSError("memfd_create failed")
+    # It stays open, so that its path names no other; but not as a standard file that was closed.
+    file = fcntl.fcntl(first, fcntl.F_DUPFD_CLOEXEC, 3)
+    os.close(first)
     path = Path(f"/proc/self/fd/{file}")
     path.write_bytes(code)  # all of it or an error, since loading a part would kill the process
     return ctypes.CDLL(str(path))

@@ -75,7 +75,7 @@ def watch_streams(size: int) -> None:
 
 
 def from_the_pool(pin: Callable[[], _Result]) -> _Result:
-    """What PyTorch pins in that call comes from the default pool, if the shim listens."""
+    """What PyTorch pins in that call comes from the default pool, if there is a shim and room."""
     if not (listen() and _library):
         return pin()
     serve = _library.pinpool_torch_serve_this_thread

@@ -1,6 +1,5 @@
 // What Python cannot do to a storage: let it be resized, and hear when it lets go of its memory.
 #include <ATen/MapAllocator.h>
-#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/StorageImpl.h>
 #include <libshm.h>
@@ -95,9 +94,11 @@ at::DataPtr guarded(const at::DataPtr &data, size_t size, at::DataPtr &&holder)
 
 extern "C" {
 
+c10::Allocator *pinpool_torch_resizer(); // in allocator.cpp
+
 void pinpool_torch_make_resizable(c10::StorageImpl *storage, int is_pinned)
 {
-    storage->set_allocator(is_pinned ? at::getHostAllocator(at::kCUDA) : c10::GetCPUAllocator());
+    storage->set_allocator(is_pinned ? pinpool_torch_resizer() : c10::GetCPUAllocator());
     storage->set_resizable(true);
 }
 

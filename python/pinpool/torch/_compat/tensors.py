@@ -22,6 +22,30 @@ def plain_view(tensor: Tensor) -> Tensor:
         return tensor.as_subclass(Tensor)
 
 
+def tensors_with_data(tensor: Tensor) -> list[Tensor]:
+    """The strided CPU tensors that hold its bytes: itself, or a wrapper's or a sparse one's."""
+    parts: Any
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [
+            inner for part in parts if isinstance(part, Tensor) for inner in tensors_with_data(part)
+        ]
+    if not tensor.is_cpu or type(tensor).__name__ == "FakeTensor":
+        return []
+    if tensor.layout is torch.sparse_coo:
+        parts = tensor._indices(), tensor._values()
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        parts = tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    else:
+        parts = [tensor]
+    try:
+        return [part for part in parts if part.numel() and part.data_ptr()]
+    except (RuntimeError, ValueError):  # it has no storage, or none yet
+        return []
+
+
 def is_traced() -> bool:
     """Whether something must see each operation: a tracer, a transform, or a graph's capture."""
     return bool(

@@ -54,5 +54,6 @@ def empty(
         raise InvalidError(f"{dtype} is not a type of plain bytes")
     pool = pool or pool_for(pinned=True)
     if not like.nbytes or (not shim.listen() and is_pinning(pool)):
-        return torch.empty_like(like, device="cpu", pin_memory=like.nbytes > 0)
+        can_pin = is_pinning(pool) and (like.nbytes > 0 or torch.cuda.is_available())
+        return torch.empty_like(like, device="cpu", pin_memory=can_pin)
     return tensor_in(new_blocks(pool, [like.nbytes])[0], like, is_pinned=is_pinning(pool))

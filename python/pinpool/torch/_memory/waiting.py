@@ -1,21 +1,16 @@
 """Waiting until no copy is running into tensors on the host."""
 
+import os
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 import torch
 
 from pinpool import _native, _pytorch
-from pinpool._errors import BusyError, UnknownPointerError
+from pinpool._errors import BusyError, ForkedError, UnknownPointerError
 from pinpool.torch._compat import cuda
-
-
-def _address_of(tensor: torch.Tensor) -> int:
-    try:
-        has_data = tensor.is_cpu and type(tensor).__name__ != "FakeTensor" and tensor.numel()
-        return tensor.data_ptr() if has_data else 0
-    except (RuntimeError, ValueError):  # it has no storage, or none yet
-        return 0
+from pinpool.torch._compat.tensors import tensors_with_data
 
 
 def _is_in_a_shared_mapping(address: int) -> bool:
@@ -26,28 +21,37 @@ def _is_in_a_shared_mapping(address: int) -> bool:
     return False
 
 
-def _is_pinned(tensor: torch.Tensor, address: int) -> bool:
-    """A forked child cannot ask CUDA. But the driver's pinned memory is a shared mapping."""
-    if cuda.was_in_use_before_fork():
-        return not tensor.is_shared() and _is_in_a_shared_mapping(address)
-    return torch.cuda.is_initialized() and tensor.is_pinned()
+def _is_pinned(tensor: torch.Tensor) -> bool:
+    """A forked child cannot ask CUDA. PyTorch pins shared mappings, unless told to register."""
+    if not cuda.was_in_use_before_fork():
+        return torch.cuda.is_initialized() and tensor.is_pinned()
+    settings = os.getenv("PYTORCH_ALLOC_CONF", "") + os.getenv("PYTORCH_CUDA_ALLOC_CONF", "")
+    if "host_register:True" in settings.replace(" ", "") or _is_in_a_shared_mapping(
+        tensor.data_ptr()
+    ):
+        raise ForkedError(
+            "this tensor is not in pinpool's memory and may be pinned, so a forked child cannot "
+            "tell whether it has its data; wait before the fork, and not after it"
+        )
+    return False
 
 
 def wait_for(tensors: Iterable[torch.Tensor], *, in_any_memory: bool) -> None:
-    """Covers the tensors in a pool's memory, and with the flag those in other pinned memory.
+    """Covers a pool's memory and snapshots, and with the flag any pinned memory.
 
     Only the whole GPU can be waited for where the copies are unknown, as a graph's launches are.
     """
-    has_unknown_copies = False
-    for tensor in tensors:
-        address = _address_of(tensor)
+    has_unknown_copies = has_others = False
+    for tensor in chain.from_iterable(map(tensors_with_data, tensors)):
         try:
-            _native.wait_for_uses(address, -1)
-            has_unknown_copies |= _pytorch.has_no_shim and bool(address)
+            _native.wait_for_uses(tensor.data_ptr(), -1)
+            has_unknown_copies |= in_any_memory and _pytorch.has_no_shim
         except BusyError:
             has_unknown_copies = True
         except UnknownPointerError:
-            if (in_any_memory or _pytorch.has_no_shim) and not has_unknown_copies:
-                has_unknown_copies = _is_pinned(tensor, address)
+            has_others = True
+            has_unknown_copies = has_unknown_copies or (in_any_memory and _is_pinned(tensor))
     if has_unknown_copies:
         _pytorch.synchronize()
+    elif has_others and not in_any_memory:
+        _pytorch.wait_for_recorded()

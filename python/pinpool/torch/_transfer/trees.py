@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, MappingView
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -103,5 +104,9 @@ def wait(tree: object) -> None:
 
     >>> pinpool.torch.wait(snapshot); torch.save(snapshot, "checkpoint.pt")
     """
+    found: list[Tensor] = []
     parts = list(tree) if isinstance(tree, MappingView | Iterator) else tree  # type: ignore[arg-type]
-    wait_for(walk.find(parts, walk.is_tensor).values(), in_any_memory=True)
+    for leaf in walk.find(parts, lambda thing: isinstance(thing, Tensor | Module)).values():
+        is_module = isinstance(leaf, Module)
+        found += chain.from_iterable(map(_tensors_of, leaf.modules())) if is_module else [leaf]
+    wait_for(found, in_any_memory=True)

@@ -1,11 +1,13 @@
 """default_collate for a loader with no workers, straight into pinned memory or onto a GPU."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pinpool.torch._allocator import shim
 from pinpool.torch._compat.collate import collate_with
 from pinpool.torch._memory import layout
 from pinpool.torch._transfer.walk import ATOMS
@@ -16,8 +18,8 @@ def _stack_pinned(samples: Sequence[Tensor]) -> Tensor | None:
     if not layout.are_large_and_alike(samples):
         return None
     shape = (len(samples), *samples[0].shape)
-    batch = torch.empty(shape, dtype=samples[0].dtype, device="cpu", pin_memory=True)
-    return torch.stack(tuple(samples), out=batch)
+    empty = partial(torch.empty, shape, dtype=samples[0].dtype, device="cpu", pin_memory=True)
+    return torch.stack(tuple(samples), out=shim.from_the_pool(empty))
 
 
 def collate_pinned(samples: list[Any]) -> Any:

@@ -38,9 +38,9 @@ class Destination:
         return self._pacer.step() if self._pacer else 0.0
 
     def pin(self, batch: Any, *, is_ours: bool) -> Any:
-        return (
-            tensors.pin_as_stock(batch) if self._is_stock else pinning.pin(batch, is_ours=is_ours)
-        )
+        if self._is_stock:
+            return tensors.pin_as_stock(batch)
+        return shim.from_the_pool(lambda: pinning.pin(batch, is_ours=is_ours))
 
     def with_stock_containers(self, batch: Any) -> Any:
         return pinning.with_lists_for_tuples(batch) if self._makes_lists else batch

@@ -188,7 +188,9 @@ class ReceivedBatch:
         if uploader and self._is_simple:
             self._finish_upload(uploader)
         if len(self._things) < len(self._items):
-            self._make_on_host()
+            shim.from_the_pool(
+                self._make_on_host
+            ) if self._destination.pins else self._make_on_host()
         unpickler = _Unpickler(self._structure)
         unpickler.persistent_load = self._things.__getitem__
         batch = unpickler.load()
