@@ -19,10 +19,8 @@ def new_blocks(pool: Pool, sizes: list[int]) -> Sequence[_native.Block]:
         torch.cuda.init()  # until then PyTorch calls nothing pinned
         shim.watch_streams(sum(sizes))
     blocks = _native.alloc_batch(pool, packed_words(sizes))
-    if (
-        has_gpu and torch.cuda.is_current_stream_capturing()
-    ):  # a kernel may read them at each replay
-        for block in blocks:
+    if has_gpu and torch.cuda.is_current_stream_capturing():
+        for block in blocks:  # a kernel may read them at each replay
             _native.record(block.address, torch.cuda.current_stream().cuda_stream)
     return blocks
 

@@ -69,11 +69,8 @@ def pin_in_place(tensor: _Tensor, *, read_only: bool = False, pool: Pool | None 
     if why := shim.why_not_listening():
         warn_once_in_process("pin_in_place leaves tensors unpinned", why)
         return tensor
-    pool, keeper, owner = (
-        pool or pool_for(pinned=True),
-        torch.UntypedStorage(0, device="cpu"),
-        _Owner(1),
-    )
+    pool = pool or pool_for(pinned=True)
+    keeper, owner = torch.UntypedStorage(0, device="cpu"), _Owner(1)
     register = partial(Registration, pool, storage.data_ptr(), size, keeper, read_only=read_only)
     if pin := _pin_for(storage, register):
         owner.kept = keeper, pin

@@ -26,9 +26,8 @@ def _is_pinned(tensor: torch.Tensor) -> bool:
     if not cuda.was_in_use_before_fork():
         return torch.cuda.is_initialized() and tensor.is_pinned()
     settings = os.getenv("PYTORCH_ALLOC_CONF", "") + os.getenv("PYTORCH_CUDA_ALLOC_CONF", "")
-    if "host_register:True" in settings.replace(" ", "") or _is_in_a_shared_mapping(
-        tensor.data_ptr()
-    ):
+    registers = "host_register:True" in settings.replace(" ", "")
+    if registers or _is_in_a_shared_mapping(tensor.data_ptr()):
         raise ForkedError(
             "this tensor is not in pinpool's memory and may be pinned, so a forked child cannot "
             "tell whether it has its data; wait before the fork, and not after it"

@@ -134,11 +134,9 @@ class ReceivedBatch:
         if pins and not (is_pinned or self._uploader):
             return None
         _native.make_storage(block)
-        return (
-            storages.in_block(block, is_pinned=is_pinned)
-            if pins
-            else storages.as_if_shared_in(block)
-        )
+        if not pins:
+            return storages.as_if_shared_in(block)
+        return storages.in_block(block, is_pinned=is_pinned)
 
     def _storage_of(self, piece: int, copies: list[int]) -> torch.UntypedStorage:
         place, size = self._pieces[piece]
@@ -188,9 +186,10 @@ class ReceivedBatch:
         if uploader and self._is_simple:
             self._finish_upload(uploader)
         if len(self._things) < len(self._items):
-            shim.from_the_pool(
-                self._make_on_host
-            ) if self._destination.pins else self._make_on_host()
+            if self._destination.pins:
+                shim.from_the_pool(self._make_on_host)
+            else:
+                self._make_on_host()
         unpickler = _Unpickler(self._structure)
         unpickler.persistent_load = self._things.__getitem__
         batch = unpickler.load()
