@@ -53,8 +53,8 @@ FUNCTION(alloc)
         return NULL;
     pinpool_pool *pool = pool_of(handle);
     pinpool_status status;
-    block->size = size;
     WAITING(handle, status = pinpool_alloc_ex(pool, size, alignment, timeout_ms, &block->address));
+    block->size = block->address ? size : 0;
     block->is_lazy = type != block_type; /* the package's own blocks never reach the program */
     if (block->is_lazy)
         (void)pinpool_lazy_adopt(block->address, PINPOOL_LAZY_RECORD_AT_ONCE);

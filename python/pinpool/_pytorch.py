@@ -69,7 +69,7 @@ def wait_for_unheard_copies() -> None:
 def _keep_dropped(
     block: _native.Block, is_finalizing: Callable[[], bool] = sys.is_finalizing
 ) -> None:
-    if is_finalizing():
+    if is_finalizing() or not block.address:
         return
     _dropped.append(block)
     is_much = len(_dropped) >= _MAX_DROPPED_COUNT or sum(map(len, _dropped)) >= _MAX_DROPPED_BYTES

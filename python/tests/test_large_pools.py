@@ -107,6 +107,7 @@ def test_a_registered_buffer_cannot_move_or_be_registered_again(pool):
         pinpool.Pool(max_pinned="4K").register(bytearray(MIB))
 
 
+@pytest.mark.shim
 def test_a_registration_that_is_dropped_under_a_copy_keeps_its_buffer(pool, stream):
     registration, device = pool.register(np.full(40 * MIB, 5, np.uint8)), DeviceArray(MIB)
     with stopped(stream.handle):

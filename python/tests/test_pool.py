@@ -42,6 +42,7 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("make_view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.shim
 def test_a_view_keeps_its_block_alive(pool, make_view):
     view = make_view(pool.alloc(100))
     assert pool.stats().live_bytes == 100
@@ -51,6 +52,7 @@ def test_a_view_keeps_its_block_alive(pool, make_view):
     assert pool.stats().live_bytes == 0
 
 
+@pytest.mark.shim
 def test_a_buffer_keeps_its_pool_alive():
     pool = pinpool.Pool()
     alive, buffer = weakref.ref(pool), pool.alloc(10)
@@ -71,6 +73,7 @@ def test_empty_is_numpys(pool, stream, shape, dtype):
 
 
 @pytest.mark.parametrize("size", [100, MIB, 70 * MIB])
+@pytest.mark.shim
 def test_a_recorded_copy_keeps_its_bytes(pool, stream, size):
     pool.reserve(2 * size + 2 * MIB)
     device, array = DeviceArray(size), pool.empty(size, np.uint8)
@@ -247,6 +250,7 @@ def interrupted():
     signal.signal(signal.SIGINT, earlier)
 
 
+@pytest.mark.shim
 def test_every_wait_answers_ctrl_c(stream):
     pool, device = pinpool.Pool(max_pinned="2M"), DeviceArray(KIB)
     buffer = pool.alloc(2 * MIB)
@@ -274,6 +278,7 @@ def is_mapped(address):
     return libc.msync(ctypes.c_void_p(address), 1, 1) == 0
 
 
+@pytest.mark.shim
 def test_a_pool_that_a_graph_held_is_closed_later(stream):
     buffer = pinpool.Pool(source="register").alloc(MIB)
     address = buffer.address
@@ -285,6 +290,7 @@ def test_a_pool_that_a_graph_held_is_closed_later(stream):
     eventually(lambda: not is_mapped(address))
 
 
+@pytest.mark.shim
 def test_a_pool_with_a_stuck_block_is_dropped_now_and_closed_later(stream):
     buffer = pinpool.Pool(source="register").alloc(MIB)
     address = buffer.address

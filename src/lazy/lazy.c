@@ -322,6 +322,17 @@ pinpool_status pinpool_lazy_watch(const pinpool_device_stream *streams, size_t c
     return status == PINPOOL_OK && count > 0 ? pp_watched_add(streams, count) : status;
 }
 
+uint32_t pinpool_lazy_fork_epoch(void)
+{
+    return pp_forks_epoch();
+}
+
+int pinpool_lazy_child_runs(uint32_t since, uint32_t until)
+{
+    (void)pp_forks_poll();
+    return pp_forks_child_shares((struct lifetime){since, until});
+}
+
 uint64_t pinpool_lazy_taken_from_children(void)
 {
     return 0;

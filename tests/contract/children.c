@@ -389,6 +389,18 @@ TEST_EACH(a_pool_may_end_before_the_child_that_reads_it, endings)
     ck_assert(saw_its_bytes(reader));
 }
 
+TEST(a_child_runs_only_between_the_epochs_around_its_fork)
+{
+    char byte = 5;
+    uint32_t since = pinpool_lazy_fork_epoch();
+    struct reader reader = start_reader(&byte, 1);
+    uint32_t until = pinpool_lazy_fork_epoch();
+    ck_assert(pinpool_lazy_child_runs(since, until));
+    ck_assert(!pinpool_lazy_child_runs(since, since) && !pinpool_lazy_child_runs(until, until));
+    ck_assert(saw_its_bytes(reader));
+    ck_assert(!pinpool_lazy_child_runs(since, until));
+}
+
 static void *churn_until_stopped(void *unused)
 {
     for (unsigned random = 1; !stopping;) {

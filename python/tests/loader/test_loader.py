@@ -13,7 +13,7 @@ from torch.utils import data
 
 import samples
 from pinpool.torch import DataLoader
-from runtime import MIB, stopped
+from runtime import MIB, has_shim, stopped
 from samples import Made, assert_same, channel_of, epochs_of
 
 pytestmark = pytest.mark.filterwarnings("error::pinpool.torch.FallbackWarning")
@@ -246,6 +246,7 @@ def test_bad_arguments_are_clear_errors(arguments, error, message):
         iter(DataLoader(Made(samples.image), **arguments))
 
 
+@pytest.mark.shim
 def test_a_channels_size_may_be_a_float():
     loader = DataLoader(Made(samples.numbered), num_workers=1, channel_size=4e6, pin_memory=True)
     assert sum(1 for _ in loader) == 22
@@ -271,8 +272,11 @@ def test_stats_count_batches_and_bytes(mode, workers):
     assert sum(1 for _ in loader) == 11
     stats = loader.stats()
     assert 22 << 18 <= stats.fast_bytes + stats.slow_bytes <= 23 << 18
-    assert (stats.pinned_bytes > 0) == bool(workers and mode)
-    if workers or mode:
+    pins_its_channel = "device" in mode or (mode and has_shim())
+    assert (stats.pinned_bytes > 0) == bool(workers and pins_its_channel)
+    if workers and mode and not pins_its_channel:
+        assert [("no shim" in why, count) for why, count in stats.slow_reasons.items()] == [(1, 11)]
+    elif workers or mode:
         assert (stats.fast_batches, stats.slow_batches, stats.slow_reasons) == (11, 0, {})
     else:
         assert stats.slow_reasons == {"no workers, and nothing to pin": 11}

@@ -15,7 +15,7 @@ import pinpool
 import runtime
 import samples
 from pinpool.torch import DataLoader, FallbackWarning
-from runtime import KIB, MIB, bystander, keep_busy, open_files, run_python
+from runtime import KIB, MIB, bystander, has_shim, keep_busy, open_files, run_python
 from samples import Filled, Made, is_filled
 
 pytestmark = pytest.mark.filterwarnings("error::pinpool.torch.FallbackWarning")
@@ -78,7 +78,7 @@ SIZES = {
 def test_memory_stays_within_its_bound(mode, sizes):
     loader = DataLoader(Filled(sizes), num_workers=2, prefetch_factor=3, **mode)
     assert max(run_epoch(loader), peak_pinned()) <= bound(sizes, 6)
-    assert loader.stats().fast_batches == len(sizes)
+    assert loader.stats().fast_batches == len(sizes) or ("pin_memory" in mode and not has_shim())
 
 
 def test_memory_for_growing_batches_goes_back_at_the_epochs_end(mode):
@@ -104,6 +104,7 @@ def test_loaders_that_are_used_in_turn_share_their_room(mode):
 
 
 @pytest.mark.parametrize("mode", [{}, {"pin_memory": True}])
+@pytest.mark.shim
 def test_a_kept_batch_keeps_only_its_own_bytes(mode):
     kept = list(DataLoader(Filled([8 * MIB] * 12), num_workers=2, **mode))
     del kept[:5], kept[1:]
@@ -156,6 +157,7 @@ def test_what_a_collate_fn_keeps_or_drops_does_not_stay_in_the_channel(collate_f
 
 
 @pytest.mark.parametrize("mode", PINNING)
+@pytest.mark.shim
 def test_channel_size_caps_what_a_deep_prefetch_pins(mode):
     arguments = {"num_workers": 2, "prefetch_factor": 10, "channel_size": 24 * MIB}
     loader = DataLoader(Filled([4 * MIB] * 50), **arguments, **mode)
@@ -174,6 +176,7 @@ def caught_by(call):
 
 @pytest.mark.parametrize("mode", PINNING)
 @pytest.mark.parametrize("collate_fn", [None, samples.oddities])
+@pytest.mark.shim
 def test_a_batch_too_large_for_the_cap_falls_back_with_one_warning(mode, collate_fn):
     arguments = {"batch_size": 90, "num_workers": 2, "collate_fn": collate_fn}
     rows = [samples.image(index) for index in range(270)]
@@ -222,6 +225,20 @@ def test_batches_that_are_kept_beyond_the_budget_get_pytorchs_pinned_memory():
     assert output.count("FallbackWarning") == 1 and "max_pinned leaves the channel 16 MiB" in output
 
 
+@pytest.mark.listening
+@pytest.mark.shim
+def test_a_forked_child_keeps_a_batch_that_found_no_room():
+    assert not run_with("max_pinned=2M", """
+        import runtime
+        warnings.simplefilter("ignore")
+        for workers in 0, 1:
+            rows = Filled([8 * MIB] * 9)
+            batches = iter(pinpool.torch.DataLoader(rows, num_workers=workers, pin_memory=True))
+            is_intact = runtime.fork_reader(next(batches).numpy(), 0)
+            assert sum(1 for _ in batches) == 8 and is_intact()
+    """)  # fmt: skip
+
+
 EVERY_MODE = f"""
     rows = [(Filled([MIB] * 9)[index], index) for index in range(9)]
     for how in {PINNING}:
@@ -233,6 +250,7 @@ EVERY_MODE = f"""
 
 @pytest.mark.simulator("it makes the driver refuse")
 @pytest.mark.slow
+@pytest.mark.shim
 def test_where_registering_is_forbidden_each_loader_warns_once():
     output = run_with("", EVERY_MODE, PINPOOL_SIM_LACKS="register")
     assert output.count("FallbackWarning") == output.count("cudaHostRegister") == 2

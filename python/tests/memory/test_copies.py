@@ -8,6 +8,7 @@ from ctypes import byref, c_void_p
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import pinpool
 import runtime
@@ -271,7 +272,6 @@ def test_a_wait_finds_the_tensors_inside_others(wrap):
     assert tensor.eq(7).all()
 
 
-@pytest.mark.shim
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_forked_child_keeps_a_batchs_small_tensors(workers):
     batches = iter(DataLoader(torch.arange(30), num_workers=workers, pin_memory=True))
@@ -294,7 +294,6 @@ class Marked(torch.Tensor):
     pass
 
 
-@pytest.mark.shim
 @each_in_a_pool
 def test_a_forked_child_keeps_what_it_inherited(make):
     is_intact = runtime.fork_reader(make(5).numpy(), 5)
@@ -302,6 +301,18 @@ def test_a_forked_child_keeps_what_it_inherited(make):
     pinpool.default_pool().trim()
     churn(make)
     assert is_intact()
+
+
+@pytest.mark.no_shim
+@pytest.mark.parametrize("make", [from_a_loader, IN_A_POOL["empty"], IN_A_POOL["to_host"]])
+def test_with_no_shim_a_tensor_is_kept_only_while_the_child_runs(make):
+    tensor = make(5)
+    storage = StorageWeakRef(tensor.untyped_storage())
+    is_intact = runtime.fork_reader(tensor.numpy(), 5)
+    del tensor
+    churn(make)
+    assert not storage.expired() and is_intact()
+    eventually(lambda: make(6).is_pinned() and storage.expired())
 
 
 def test_a_record_covers_another_librarys_copy_of_a_tensor(stream, target):
@@ -321,8 +332,9 @@ def test_with_no_shim_dropped_buffers_never_fill_the_budget(target, timeout):
     for _ in range(5):
         pool.alloc(2 * MIB, timeout=timeout)
     kept = [pool.alloc(2 * MIB)]
-    threading.Timer(0.1, kept.clear).start()
+    (freeing := threading.Timer(0.1, kept.clear)).start()
     assert len(pool.alloc(2 * MIB, timeout=60)) == 2 * MIB
+    freeing.join()
     pool.close()
 
 

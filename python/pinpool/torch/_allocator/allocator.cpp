@@ -77,7 +77,7 @@ class Active
 
 std::mutex stats_mutex;   // guards the allocator's view of the pool's figures
 std::mutex filters_mutex; // guards the filters of the captures under way
-thread_local bool serves_this_thread = false;
+thread_local bool serves_this_thread = false, lacked_room = false;
 std::atomic<bool> used{false}; // until then, asking for figures must not make the pool
 
 void add(at::Stat &sum, const at::Stat &part)
@@ -197,8 +197,10 @@ class Allocator final : public at::HostAllocator
         void *block = nullptr;
         if (size > 0) {
             pinpool_status status = pinpool_lazy_alloc(pool(), size, &block);
-            if (!serves && is_lack_of_room(status)) // the program has not asked for a budget on it
+            if (!serves && is_lack_of_room(status)) { // the program has asked for no budget on it
+                lacked_room = true;
                 return previous->allocate(size);
+            }
             check(status);
             active.update([&](at::Stat &requests, at::Stat &bytes) {
                 requests.increase(1);
@@ -511,9 +513,11 @@ void pinpool_torch_serve(const char *options)
     at::setHostAllocator(at::kCUDA, ours, 1);
 }
 
-void pinpool_torch_serve_this_thread(int serves)
+// True if the pool has had room for all that this thread asked for since the last call.
+int pinpool_torch_serve_this_thread(int serves)
 {
     serves_this_thread = serves;
+    return !std::exchange(lacked_room, false);
 }
 
 c10::Allocator *pinpool_torch_resizer()

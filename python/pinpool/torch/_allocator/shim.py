@@ -74,14 +74,14 @@ def watch_streams(size: int) -> None:
         _library.pinpool_torch_watch_streams(c_size_t(size))
 
 
-def from_the_pool(pin: Callable[[], _Result]) -> _Result:
-    """What PyTorch pins in that call comes from the default pool, if there is a shim and room."""
+def serve_during(pin: Callable[[], _Result]) -> tuple[_Result, bool]:
+    """Also gives whether the default pool served all that PyTorch pinned in that call."""
     if not (listen() and _library):
-        return pin()
+        return pin(), False
     serve = _library.pinpool_torch_serve_this_thread
     try:
         serve(True)
-        return pin()
+        return pin(), bool(serve(False))
     finally:
         serve(False)
 

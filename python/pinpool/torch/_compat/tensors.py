@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Module
 from torch.utils import data
 
@@ -15,6 +16,15 @@ from torch.utils import data
 def storage_id(storage: torch.UntypedStorage) -> int:
     """The address of its StorageImpl."""
     return int(storage._cdata)
+
+
+def storage_if_alive(weak: StorageWeakRef) -> torch.UntypedStorage | None:
+    storage: torch.UntypedStorage | None = torch.UntypedStorage._new_with_weak_ptr(weak.cdata)
+    return storage
+
+
+def has_tensors(storage: torch.UntypedStorage) -> bool:
+    return bool(torch._C._storage_Use_Count(storage_id(storage)) > 1)
 
 
 def plain_view(tensor: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from pinpool._interop import packed_words
 from pinpool._pool import Pool, is_pinning, pool_for
 from pinpool.torch._allocator import shim
 from pinpool.torch._memory import storages
+from pinpool.torch._memory.forks import keep_for_children
 
 
 def new_blocks(pool: Pool, sizes: list[int]) -> Sequence[_native.Block]:
@@ -53,5 +54,6 @@ def empty(
     pool = pool or pool_for(pinned=True)
     if not like.nbytes or (not shim.listen() and is_pinning(pool)):
         can_pin = is_pinning(pool) and (like.nbytes > 0 or torch.cuda.is_available())
-        return torch.empty_like(like, device="cpu", pin_memory=can_pin)
+        keep_for_children(tensor := torch.empty_like(like, device="cpu", pin_memory=can_pin))
+        return tensor
     return tensor_in(new_blocks(pool, [like.nbytes])[0], like, is_pinned=is_pinning(pool))

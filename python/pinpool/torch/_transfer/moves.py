@@ -13,8 +13,10 @@ from pinpool._pool import pool_for
 from pinpool.torch._allocator import shim
 from pinpool.torch._compat.tensors import is_traced
 from pinpool.torch._memory.blocks import new_blocks, tensor_in
+from pinpool.torch._memory.forks import keep_for_children
 from pinpool.torch._memory.layout import is_dense
 from pinpool.torch._memory.waiting import wait_for
+from pinpool.torch._transfer.pinning import from_the_pool
 
 # A tensor, with its address if its bytes, type, shape and strides are all that there is to it.
 Source = tuple[Tensor, int]
@@ -112,7 +114,7 @@ def _pinned_by_pytorch(tensor: Tensor, *, is_snapshot: bool) -> Tensor:
     if host.is_quantized or torch.nn.parameter.is_lazy(host):
         return host
     try:
-        return shim.from_the_pool(host.pin_memory)
+        return from_the_pool(host.pin_memory)
     except NotImplementedError:  # as for some layouts
         return host
 
@@ -137,6 +139,7 @@ def download_pinned(sources: list[Source], *, is_snapshot: bool) -> list[Tensor]
     if not shim.listen():
         for index in indexes:
             pinned = torch.empty_like(results[index], device="cpu", pin_memory=True)
+            keep_for_children(pinned)
             results[index] = pinned.copy_(results[index], non_blocking=is_snapshot)
         for device in {*devices} - {-1}:  # for wait
             with entered(torch.cuda.current_stream(device)) as stream:

@@ -17,7 +17,7 @@ import samples
 from pinpool.torch import DataLoader
 from pinpool.torch._loader.receive import pacing
 from pinpool.torch._memory import layout
-from runtime import MIB, calls_on_this_thread, stopped
+from runtime import MIB, calls_on_this_thread, has_shim, stopped
 from samples import assert_same, bits
 
 pytestmark = pytest.mark.filterwarnings("error::pinpool.torch.FallbackWarning")
@@ -141,7 +141,9 @@ def test_subclasses_and_arrays_travel_in_a_block_without_the_rest_of_their_stora
     for index, batch in enumerate(loader):
         assert type(batch) is type(wrap(rows[0]))
         assert torch.as_tensor(batch).cpu().as_subclass(torch.Tensor).equal(rows[index])
-    assert 3 * rows[0].nbytes < loader.stats().fast_bytes < 4 * rows[0].nbytes
+    stats = loader.stats()
+    travelled = stats.fast_bytes if has_shim() else stats.fast_bytes + stats.slow_bytes
+    assert 3 * rows[0].nbytes < travelled < 4 * rows[0].nbytes
 
 
 def test_an_array_is_as_private_unpinned_and_native_as_the_stock_loaders(mode):

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pinpool.torch._allocator import shim
 from pinpool.torch._compat.collate import collate_with
 from pinpool.torch._memory import layout
+from pinpool.torch._transfer.pinning import from_the_pool
 from pinpool.torch._transfer.walk import ATOMS
 
 
@@ -19,7 +19,7 @@ def _stack_pinned(samples: Sequence[Tensor]) -> Tensor | None:
         return None
     shape = (len(samples), *samples[0].shape)
     empty = partial(torch.empty, shape, dtype=samples[0].dtype, device="cpu", pin_memory=True)
-    return torch.stack(tuple(samples), out=shim.from_the_pool(empty))
+    return torch.stack(tuple(samples), out=from_the_pool(empty))
 
 
 def collate_pinned(samples: list[Any]) -> Any:

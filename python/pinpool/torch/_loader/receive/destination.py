@@ -10,6 +10,7 @@ from pinpool.torch._loader.receive import pinning
 from pinpool.torch._loader.receive.pacing import Pacer
 from pinpool.torch._loader.receive.upload import Uploader
 from pinpool.torch._memory.forks import freeze_gc_in_forked_children
+from pinpool.torch._transfer.pinning import from_the_pool
 
 
 class Destination:
@@ -40,7 +41,7 @@ class Destination:
     def pin(self, batch: Any, *, is_ours: bool) -> Any:
         if self._is_stock:
             return tensors.pin_as_stock(batch)
-        return shim.from_the_pool(lambda: pinning.pin(batch, is_ours=is_ours))
+        return from_the_pool(lambda: pinning.pin(batch, is_ours=is_ours))
 
     def with_stock_containers(self, batch: Any) -> Any:
         return pinning.with_lists_for_tuples(batch) if self._makes_lists else batch

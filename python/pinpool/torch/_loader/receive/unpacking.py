@@ -23,6 +23,7 @@ from pinpool.torch._loader.receive import pinning
 from pinpool.torch._loader.receive.destination import Destination
 from pinpool.torch._loader.receive.upload import Started, Uploader
 from pinpool.torch._memory import storages
+from pinpool.torch._transfer.pinning import from_the_pool
 
 
 class _Unpickler(pickle.Unpickler):
@@ -150,7 +151,7 @@ class ReceivedBatch:
         copies += storage.data_ptr(), source, size
         return storage
 
-    def _make_on_host(self) -> None:
+    def _make_on_host(self) -> dict[int, Any]:
         by_piece: dict[int, torch.UntypedStorage] = {}
         copies: list[int] = []
         base, pins, cpu = self._pack.address, self._destination.pins, torch.device("cpu")
@@ -178,6 +179,7 @@ class ReceivedBatch:
                     thing = storages.tensor_on(thing, dtype, shape, strides, offset or 0)
             self._things[index] = thing
         _native.copy_pieces(packed_words(copies))
+        return self._things
 
     def finish(self) -> Any:
         self._claim()
@@ -187,7 +189,7 @@ class ReceivedBatch:
             self._finish_upload(uploader)
         if len(self._things) < len(self._items):
             if self._destination.pins:
-                shim.from_the_pool(self._make_on_host)
+                from_the_pool(self._make_on_host)
             else:
                 self._make_on_host()
         unpickler = _Unpickler(self._structure)

@@ -17,11 +17,11 @@ from pinpool import _native
 from pinpool._errors import BudgetError, NoMemoryError, TimeoutError
 from pinpool._interop import packed_words
 from pinpool._pool import pool_for
-from pinpool.torch._allocator import shim
 from pinpool.torch._compat import cuda
 from pinpool.torch._loader.ipc.format import ALIGNMENT, MIN_BLOCK_BYTES
 from pinpool.torch._memory.layout import has_plain_data, is_dense, is_large_and_pinned, is_plain
 from pinpool.torch._transfer import walk
+from pinpool.torch._transfer.pinning import from_the_pool
 
 _MAX_PACK_BYTES = 12 << 20  # from here on, staging's threads are faster
 _MIN_BATCHED_COPIES = 8
@@ -179,7 +179,7 @@ class Uploader:
             if is_plain(leaf):  # its container makes a new one for each access
                 return self._upload([leaf])[0]
             if not walk.has_method(leaf, "to"):
-                return shim.from_the_pool(leaf.pin_memory)
+                return from_the_pool(leaf.pin_memory)
             with nullcontext() if is_pinned else _SideStreamCopyMode(self.device):
                 return walk.call_to(leaf, self.device, non_blocking=True)
 
