@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch.utils import data
 
 
@@ -18,8 +18,11 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
-def storage_if_alive(weak: StorageWeakRef) -> torch.UntypedStorage | None:
-    storage: torch.UntypedStorage | None = torch.UntypedStorage._new_with_weak_ptr(weak.cdata)
+def storage_if_alive(weak: Callable[[], torch.UntypedStorage | None]) -> Any:
+    """Older releases must be told that Python has a reference again."""
+    storage: Any = weak()
+    if storage is not None:
+        storage._fix_weakref()
     return storage
 
 
@@ -40,7 +43,7 @@ def tensors_with_data(tensor: Tensor) -> list[Tensor]:
         return [
             inner for part in parts if isinstance(part, Tensor) for inner in tensors_with_data(part)
         ]
-    if not tensor.is_cpu or type(tensor).__name__ == "FakeTensor":
+    if not tensor.is_cpu or type(tensor).__name__ == "FakeTensor" or is_lazy(tensor):
         return []
     if tensor.layout is torch.sparse_coo:
         parts = tensor._indices(), tensor._values()
@@ -52,7 +55,9 @@ def tensors_with_data(tensor: Tensor) -> list[Tensor]:
         parts = [tensor]
     try:
         return [part for part in parts if part.numel() and part.data_ptr()]
-    except (RuntimeError, ValueError):  # it has no storage, or none yet
+    except RuntimeError as error:
+        if "data pointer" not in str(error):  # a signal handler's, say
+            raise
         return []
 
 
