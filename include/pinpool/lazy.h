@@ -74,12 +74,14 @@ PINPOOL_API pinpool_status pinpool_lazy_free(void *ptr, const pinpool_device_str
 /* Finishes the frees that were put off, where it can. pinpool_lazy_alloc and _free call it too. */
 PINPOOL_API void pinpool_lazy_flush(void);
 
+/* Gives the present epoch, a number that each fork raises. Only later forks are followed. */
+PINPOOL_API uint32_t pinpool_lazy_fork_epoch(void);
+
 /*
- * For shared memory that is no pool's. An epoch is a number that each fork raises. Gives nonzero
- * while a child that was forked between two epochs, or one of its own, still shares the memory.
+ * Gives nonzero while a child that was forked between two epochs, or a child of that one, has
+ * neither exited nor called exec. It is for shared memory that is no pool's.
  */
 PINPOOL_API int pinpool_lazy_child_runs(uint32_t since, uint32_t until);
-PINPOOL_API uint32_t pinpool_lazy_fork_epoch(void);
 
 /* Gives how many blocks were reused while a forked child could read them, which is always 0. */
 PINPOOL_API uint64_t pinpool_lazy_taken_from_children(void);
