@@ -49,6 +49,7 @@ def use_pool(pool, device, file):
     call("close_leftovers", True)
     call("synchronize")
     call("freeze_in_next_child", int)
+    assert call("child_runs", 0, call("fork_epoch")) is False
     call("trim", pool, 0)
     call("reset_peak", pool)
     call("cancel_waits", pool)
