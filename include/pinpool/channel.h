@@ -99,6 +99,13 @@ PINPOOL_API pinpool_status pinpool_producer_close(pinpool_producer *producer);
 PINPOOL_API pinpool_status pinpool_producer_alloc(pinpool_producer *producer, size_t size,
                                                   int64_t timeout_ms, void **ptr);
 
+/*
+ * Is pinpool_producer_alloc for bytes that no GPU will read. The block is not pinned, and takes
+ * nothing of the budget. Only an elastic channel has such blocks; a fixed one gives UNSUPPORTED.
+ */
+PINPOOL_API pinpool_status pinpool_producer_alloc_unpinned(pinpool_producer *producer, size_t size,
+                                                           void **ptr);
+
 /* Gives the block up, for a token. The producer must not touch it again. */
 PINPOOL_API pinpool_status pinpool_producer_publish(pinpool_producer *producer, void *ptr,
                                                     pinpool_token *token);

@@ -32,6 +32,7 @@ typedef void (*release_buffer)(PyObject *exporter, struct buffer_view *view);
 
 /* Below this, a batch may still be in the CPU's cache when it is read. */
 #define MIN_UNCACHED_BATCH ((size_t)4 << 20)
+#define MIN_LONG_COPY ((size_t)8 << 20) /* about a millisecond */
 
 struct block *new_block(PyObject *type, struct handle *owner)
 {
@@ -204,17 +205,30 @@ FUNCTION(make_storage)
     return result_of(pinpool_lazy_adopt(block->address, 0));
 }
 
+/* A short copy keeps the GIL: getting that back from a busy thread can take milliseconds. */
+static void copy_all(const pinpool_copy *copies, size_t count, bool may_bypass_cache)
+{
+    size_t total = 0;
+    for (size_t i = 0; i < count; i++)
+        total += copies[i].size;
+    PyThreadState *state = total < MIN_LONG_COPY ? NULL : PyEval_SaveThread();
+    for (size_t i = 0; i < count; i++) {
+        if (may_bypass_cache && total >= MIN_UNCACHED_BATCH)
+            pinpool_host_copy(copies[i].to, copies[i].from, copies[i].size);
+        else if (copies[i].size > 0)
+            memcpy(copies[i].to, copies[i].from, copies[i].size);
+    }
+    if (state)
+        PyEval_RestoreThread(state);
+}
+
 /* The pieces are packed as pinpool_copy. */
 FUNCTION(copy_pieces)
 {
     struct packed packed;
     if (!PyArg_ParseTuple(args, "O&", as_packed, &packed))
         return NULL;
-    const pinpool_copy *copies = packed.items;
-    for (size_t i = 0; i < packed.size / sizeof *copies; i++) {
-        if (copies[i].size > 0)
-            memcpy(copies[i].to, copies[i].from, copies[i].size);
-    }
+    copy_all(packed.items, packed.size / sizeof(pinpool_copy), false);
     return Py_NewRef(Py_None);
 }
 
@@ -228,16 +242,19 @@ FUNCTION(gather)
                           &size))
         return NULL;
     size_t count = size ? (size_t)PyList_Size(sources) : 0;
-    for (size_t i = 0; i < count; i++, target += size) {
-        void *source;
-        if (!as_address(PyList_GetItem(sources, (Py_ssize_t)i), &source))
-            return NULL;
-        if (count * size < MIN_UNCACHED_BATCH)
-            memcpy(target, source, size);
-        else
-            pinpool_host_copy(target, source, size);
+    pinpool_copy *copies = PyMem_Calloc(count, sizeof *copies);
+    if (!copies)
+        return PyErr_NoMemory();
+    size_t listed = 0;
+    for (void *source; listed < count; listed++) {
+        if (!as_address(PyList_GetItem(sources, (Py_ssize_t)listed), &source))
+            break;
+        copies[listed] = (pinpool_copy){target + listed * size, source, size};
     }
-    return Py_NewRef(Py_None);
+    if (listed == count)
+        copy_all(copies, count, true);
+    PyMem_Free(copies);
+    return listed == count ? Py_NewRef(Py_None) : NULL;
 }
 
 FUNCTION(read_bytes)

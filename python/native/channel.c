@@ -140,17 +140,20 @@ FUNCTION(take)
 {
     struct handle *handle;
     size_t size;
+    int may_pin;
     PyObject *dropped;
-    if (!PyArg_ParseTuple(args, "O&O&O!", as_open_handle, &handle, as_size, &size, &PySet_Type,
-                          &dropped))
+    if (!PyArg_ParseTuple(args, "O&O&pO!", as_open_handle, &handle, as_size, &size, &may_pin,
+                          &PySet_Type, &dropped))
         return NULL;
     struct block *block = new_block(block_type, handle);
     if (!block)
         return NULL;
     block->size = size;
     block->dropped = Py_NewRef(dropped);
+    pinpool_producer *producer = handle->resource.pointer;
     return block_or_raise(
-        block, pinpool_producer_alloc(handle->resource.pointer, size, 0, &block->address));
+        block, may_pin ? pinpool_producer_alloc(producer, size, 0, &block->address)
+                       : pinpool_producer_alloc_unpinned(producer, size, &block->address));
 }
 
 FUNCTION(publish)

@@ -1,7 +1,5 @@
 """Runs a function once PyTorch has been imported. The launcher loads this file on its own."""
 
-from __future__ import annotations  # it runs in any Python that the launched script starts
-
 import importlib.util
 import sys
 from collections.abc import Callable

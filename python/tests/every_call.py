@@ -58,8 +58,8 @@ def use_pool(pool, device, file):
 def use_channel(pool):
     channel, producer, dropped = _native.Handle(), _native.Handle(), set()
     call("open_producer", producer, call("open_channel", channel, pool, 0))
-    call("give_back", producer, call("take", producer, 100, dropped).address)
-    token = call("publish", producer, call("take", producer, 100, dropped).address)
+    call("give_back", producer, call("take", producer, 100, False, dropped).address)
+    token = call("publish", producer, call("take", producer, 100, True, dropped).address)
     block = call("claim", channel, token)
     assert not call("pin", channel, block)
     call("make_storage", block)

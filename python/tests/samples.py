@@ -5,6 +5,7 @@ import dataclasses
 import os
 import random
 import signal
+import textwrap
 import time
 from collections.abc import Mapping
 
@@ -13,6 +14,7 @@ import torch
 from torch.utils import data
 
 from pinpool.torch._loader.state import state_of
+from runtime import run_python
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -117,7 +119,7 @@ class MixWithLast:
 
 
 def first_bytes_of_stack(samples):
-    return data.default_collate(samples)[:, :9]
+    return data.default_collate(samples)[:, :9].clone()
 
 
 def assert_same(ours, stock, device="cpu"):
@@ -170,6 +172,13 @@ class Filled(data.Dataset):
 def is_filled(batch, index):
     values = batch.cpu().numpy()
     return values.min() == values.max() == index % 251
+
+
+def run_with(conf, program, **variables):
+    prelude = "import pinpool.torch, torch, warnings\nfrom samples import Filled, is_filled\n"
+    prelude += "from runtime import MIB\nwarnings.simplefilter('always')\n"
+    code = prelude + textwrap.dedent(program)
+    return run_python(code, env={**os.environ, "PINPOOL_CONF": conf, **variables})
 
 
 def fast_batches_of(loader):

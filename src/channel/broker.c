@@ -160,11 +160,11 @@ static bool accept_one(pinpool_channel *channel)
 }
 
 static void serve_at_once(pinpool_channel *channel, struct connection *connection,
-                          struct lease *lease)
+                          struct lease *lease, bool may_pin)
 {
     pinpool_status status = enter_background(channel);
     if (status == PINPOOL_OK) {
-        status = pp_elastic_alloc(&channel->elastic, lease->size, &lease->block);
+        status = pp_elastic_alloc(&channel->elastic, lease->size, may_pin, &lease->block);
         pp_background_leave();
     }
     if (status == PINPOOL_OK) {
@@ -178,6 +178,11 @@ static void serve_at_once(pinpool_channel *channel, struct connection *connectio
 static void begin_request(pinpool_channel *channel, struct connection *connection,
                           const struct wire_request *asked)
 {
+    if (!channel_is_elastic(channel) && asked->verb == VERB_ALLOC_UNPINNED) {
+        refuse(connection,
+               FAIL(PINPOOL_ERR_UNSUPPORTED, "only an elastic channel has unpinned blocks"));
+        return;
+    }
     if (!channel_is_elastic(channel) && asked->value > channel->memory.fixed_size) {
         refuse(connection, explain(channel, PINPOOL_ERR_BUDGET, asked->value));
         return;
@@ -189,7 +194,7 @@ static void begin_request(pinpool_channel *channel, struct connection *connectio
     }
     *lease = (struct lease){.size = asked->value, .pid = connection->pid};
     if (channel_is_elastic(channel)) {
-        serve_at_once(channel, connection, lease);
+        serve_at_once(channel, connection, lease, asked->verb == VERB_ALLOC);
         return;
     }
     connection->wanted = lease;
@@ -256,6 +261,7 @@ static void hear(pinpool_channel *channel, struct connection *connection, short 
     bool is_whole = pp_wire_receive(connection->socket.file, &request, sizeof request, &extras);
     if (extras.file >= 0)
         close(extras.file);
+    bool allocates = request.verb == VERB_ALLOC || request.verb == VERB_ALLOC_UNPINNED;
     if (!connection->is_trusted) {
         /* The message's sender comes first: older gVisor names the wrong process as the peer. */
         if (extras.sender.pid <= 0)
@@ -266,10 +272,10 @@ static void hear(pinpool_channel *channel, struct connection *connection, short 
         if (connection->wanted)
             end_request(channel, connection, FAIL(PINPOOL_ERR_CANCELLED, "it was withdrawn"));
     } else if (!is_whole || connection->wanted || request.verb < VERB_ALLOC ||
-               request.verb > VERB_FREE || (request.verb == VERB_ALLOC && request.value == 0)) {
+               request.verb > VERB_FREE || (allocates && request.value == 0)) {
         refuse(connection, FAIL(PINPOOL_ERR_INVALID, "the channel did not understand the request; "
                                                      "only one thread may use a producer"));
-    } else if (request.verb == VERB_ALLOC) {
+    } else if (allocates) {
         begin_request(channel, connection, &request);
     } else {
         give_up_block(channel, connection, &request);

@@ -141,10 +141,10 @@ static bool take_pinned(struct elastic *elastic, size_t size, void **ptr)
                PINPOOL_OK;
 }
 
-pinpool_status pp_elastic_alloc(struct elastic *elastic, size_t size, void **ptr)
+pinpool_status pp_elastic_alloc(struct elastic *elastic, size_t size, bool may_pin, void **ptr)
 {
     size_t ram = elastic->plain.pool->backing.max_pinned;
-    if (size <= ram && take_pinned(elastic, size, ptr))
+    if (may_pin && size <= ram && take_pinned(elastic, size, ptr))
         return PINPOOL_OK;
     pinpool_status status =
         size <= ram ? take_or_grow(elastic, (struct want){&elastic->plain, size, ram, true}, ptr)
@@ -241,6 +241,10 @@ pinpool_status pp_elastic_trim(struct elastic *elastic, size_t keep_bytes)
 {
     lock_release(elastic->lock);
     pinpool_status status = trim_pools(elastic, keep_bytes);
+    /* An idle segment late in the file may be keeping the pages of many that are gone. */
+    if (status == PINPOOL_OK &&
+        pp_shared_file_stranded(elastic->plain.pool->backing.source.shared) > keep_bytes / 2)
+        status = trim_pools(elastic, 0);
     lock_acquire(elastic->lock);
     forget_demand(&elastic->pinned);
     forget_demand(&elastic->plain);

@@ -34,7 +34,7 @@ void pp_elastic_end(struct elastic *elastic);
 void pp_elastic_refuse(struct elastic *elastic, pinpool_status status);
 
 /* These need the lock, and drop it while they pin, unpin, copy or wait. */
-pinpool_status pp_elastic_alloc(struct elastic *elastic, size_t size, void **ptr);
+pinpool_status pp_elastic_alloc(struct elastic *elastic, size_t size, bool may_pin, void **ptr);
 /* Replaces a block of the plain pool by a pinned copy. */
 pinpool_status pp_elastic_pin(struct elastic *elastic, void **ptr, size_t size);
 pinpool_status pp_elastic_trim(struct elastic *elastic, size_t keep_bytes);

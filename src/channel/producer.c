@@ -19,11 +19,13 @@ enum { INTERRUPT_POLL_MS = 10 };
 /* Beyond the file's end a mapping costs address space alone, so one window usually serves. */
 #define FIRST_WINDOW ((size_t)16 << 30)
 
-/* A mapping of the memory from its start. An older one stays, because blocks may lie in it. */
+/* A mapping of the memory from its start, or of one block. An older one may still have blocks. */
 struct window {
     struct window *older;
     char *base;
+    size_t offset;
     size_t size;
+    bool ends_with_its_block;
 };
 
 struct pinpool_producer {
@@ -48,12 +50,14 @@ static pinpool_status status_of(struct wire_reply *reply, const char *call)
     return FAIL((pinpool_status)reply->status, "%s: %s", call, reply->message);
 }
 
-static pinpool_status add_window(pinpool_producer *producer, int file, size_t size, int flags)
+static pinpool_status add_window(pinpool_producer *producer, int file, size_t offset, size_t size,
+                                 int flags)
 {
     struct window *window = malloc(sizeof *window);
     if (!window)
         return FAIL_NO_METADATA();
-    *window = (struct window){producer->window, pp_shared_map(file, 0, size, flags), size};
+    *window = (struct window){producer->window, pp_shared_map(file, offset, size, flags), offset,
+                              size, false};
     if (window->base == MAP_FAILED) {
         free(window);
         return pp_refused_mapping(size);
@@ -63,13 +67,31 @@ static pinpool_status add_window(pinpool_producer *producer, int file, size_t si
     return PINPOOL_OK;
 }
 
-static pinpool_status map_up_to(pinpool_producer *producer, size_t end)
+/* Under ulimit -v only the blocks in hand are mapped, at the price of their page faults. */
+static pinpool_status map_block(pinpool_producer *producer, size_t offset, size_t size)
 {
-    if (producer->window && end <= producer->window->size)
+    const struct window *newest = producer->window;
+    size_t end = offset + size;
+    if (newest && !newest->ends_with_its_block && end <= newest->size)
         return PINPOOL_OK;
-    size_t least = pp_address_space_limit() == SIZE_MAX ? FIRST_WINDOW : 0;
-    return add_window(producer, producer->memory, max_size(least, round_up(2 * end, GRANULE_BYTES)),
-                      0);
+    size_t whole = max_size(FIRST_WINDOW, round_up(2 * end, GRANULE_BYTES));
+    if (pp_address_space_limit() == SIZE_MAX &&
+        add_window(producer, producer->memory, 0, whole, 0) == PINPOOL_OK)
+        return PINPOOL_OK;
+    size_t start = round_down(offset, (size_t)sysconf(_SC_PAGESIZE));
+    pinpool_status status = add_window(producer, producer->memory, start, end - start, 0);
+    if (status == PINPOOL_OK)
+        producer->window->ends_with_its_block = true;
+    return status;
+}
+
+/* Takes it off the list that link is in. */
+static void remove_window(struct window **link)
+{
+    struct window *window = *link;
+    *link = window->older;
+    munmap(window->base, window->size);
+    free(window);
 }
 
 /* Takes the file over. Populating a fixed channel now saves a fault for each page. */
@@ -84,7 +106,7 @@ static pinpool_status keep_memory(pinpool_producer *producer, int file,
         producer->memory = file;
         return PINPOOL_OK;
     }
-    pinpool_status status = add_window(producer, file, greeting->value, MAP_POPULATE);
+    pinpool_status status = add_window(producer, file, 0, greeting->value, MAP_POPULATE);
     close(file);
     return status;
 }
@@ -170,10 +192,8 @@ pinpool_status pinpool_producer_close(pinpool_producer *producer)
     if (!producer)
         return PINPOOL_OK;
     DEFER_CANCELLATION();
-    for (struct window *window; (window = producer->window); free(window)) {
-        munmap(window->base, window->size);
-        producer->window = window->older;
-    }
+    while (producer->window)
+        remove_window(&producer->window);
     if (producer->memory >= 0)
         close(producer->memory);
     pp_socket_close(&producer->socket);
@@ -214,6 +234,24 @@ static pinpool_status ask(pinpool_producer *producer, struct wire_request reques
                                                                   : gone(call);
 }
 
+static pinpool_status take_block(pinpool_producer *producer, struct wire_request request,
+                                 void **ptr, const char *call)
+{
+    struct wire_reply reply;
+    pinpool_status status = ask(producer, request, &reply, call);
+    bool has_block = status == PINPOOL_OK; /* after an interrupt too, if it was on its way */
+    if (producer->was_interrupted)
+        status = FAIL(PINPOOL_ERR_CANCELLED, "%s: the wait was interrupted", call);
+    else if (has_block)
+        status = map_block(producer, reply.value, request.value);
+    producer->was_interrupted = false;
+    if (status == PINPOOL_OK)
+        *ptr = producer->window->base + (reply.value - producer->window->offset);
+    else if (has_block)
+        (void)ask(producer, (struct wire_request){VERB_FREE, reply.value, 0}, &reply, call);
+    return status;
+}
+
 pinpool_status pinpool_producer_alloc(pinpool_producer *producer, size_t size, int64_t timeout_ms,
                                       void **ptr)
 {
@@ -224,31 +262,33 @@ pinpool_status pinpool_producer_alloc(pinpool_producer *producer, size_t size, i
                     "%s: pass a producer, a size above 0, a timeout of 0 or more or "
                     "PINPOOL_WAIT_FOREVER, and a place for the pointer",
                     __func__);
-    struct wire_reply reply;
-    pinpool_status status =
-        ask(producer, (struct wire_request){VERB_ALLOC, size, timeout_ms}, &reply, __func__);
-    bool has_block = status == PINPOOL_OK; /* after an interrupt too, if it was on its way */
-    if (producer->was_interrupted)
-        status = FAIL(PINPOOL_ERR_CANCELLED, "%s: the wait was interrupted", __func__);
-    else if (has_block)
-        status = map_up_to(producer, reply.value + size);
-    producer->was_interrupted = false;
-    if (status == PINPOOL_OK)
-        *ptr = producer->window->base + reply.value;
-    else if (has_block)
-        (void)ask(producer, (struct wire_request){VERB_FREE, reply.value, 0}, &reply, __func__);
-    return status;
+    return take_block(producer, (struct wire_request){VERB_ALLOC, size, timeout_ms}, ptr, __func__);
+}
+
+pinpool_status pinpool_producer_alloc_unpinned(pinpool_producer *producer, size_t size, void **ptr)
+{
+    if (ptr)
+        *ptr = NULL;
+    if (!producer || !ptr || size == 0)
+        return FAIL(PINPOOL_ERR_INVALID,
+                    "%s: pass a producer, a size above 0, and a place for the pointer", __func__);
+    return take_block(producer, (struct wire_request){VERB_ALLOC_UNPINNED, size, 0}, ptr, __func__);
 }
 
 /* The channel knows which blocks are this producer's, and refuses any other offset. */
-static struct wire_request about_block(enum verb verb, const pinpool_producer *producer,
-                                       const void *ptr)
+static pinpool_status give_up_block(pinpool_producer *producer, enum verb verb, const void *ptr,
+                                    struct wire_reply *reply, const char *call)
 {
-    const struct window *window = producer->window;
-    while (window && (uintptr_t)ptr - (uintptr_t)window->base >= window->size)
-        window = window->older;
-    return (struct wire_request){verb,
-                                 window ? (uintptr_t)ptr - (uintptr_t)window->base : UINT64_MAX, 0};
+    struct window **link = &producer->window;
+    while (*link && (uintptr_t)ptr - (uintptr_t)(*link)->base >= (*link)->size)
+        link = &(*link)->older;
+    const struct window *window = *link;
+    uint64_t offset =
+        window ? window->offset + (size_t)((const char *)ptr - window->base) : UINT64_MAX;
+    pinpool_status status = ask(producer, (struct wire_request){verb, offset, 0}, reply, call);
+    if (status == PINPOOL_OK && window && window->ends_with_its_block)
+        remove_window(link);
+    return status;
 }
 
 pinpool_status pinpool_producer_publish(pinpool_producer *producer, void *ptr, pinpool_token *token)
@@ -257,8 +297,7 @@ pinpool_status pinpool_producer_publish(pinpool_producer *producer, void *ptr, p
         return FAIL(PINPOOL_ERR_INVALID, "%s: pass a producer, and a place for the token",
                     __func__);
     struct wire_reply reply;
-    pinpool_status status =
-        ask(producer, about_block(VERB_PUBLISH, producer, ptr), &reply, __func__);
+    pinpool_status status = give_up_block(producer, VERB_PUBLISH, ptr, &reply, __func__);
     *token = status == PINPOOL_OK ? reply.token : (pinpool_token){{0}};
     return status;
 }
@@ -268,6 +307,5 @@ pinpool_status pinpool_producer_free(pinpool_producer *producer, void *ptr)
     if (!producer)
         return FAIL(PINPOOL_ERR_INVALID, "%s: the producer is NULL", __func__);
     struct wire_reply reply;
-    return ptr ? ask(producer, about_block(VERB_FREE, producer, ptr), &reply, __func__)
-               : PINPOOL_OK;
+    return ptr ? give_up_block(producer, VERB_FREE, ptr, &reply, __func__) : PINPOOL_OK;
 }

@@ -21,7 +21,14 @@ enum { WIRE_VERSION = 3 };
 enum { ADDRESS_BYTES = 64 };
 
 /* A withdrawal has no reply of its own: it hastens that of the allocation before it. */
-enum verb { VERB_ALLOC = 1, VERB_PUBLISH, VERB_FREE, VERB_WITHDRAW, VERB_JOIN };
+enum verb {
+    VERB_ALLOC = 1,
+    VERB_ALLOC_UNPINNED,
+    VERB_PUBLISH,
+    VERB_FREE,
+    VERB_WITHDRAW,
+    VERB_JOIN
+};
 
 struct wire_request {
     uint64_t verb;

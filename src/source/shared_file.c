@@ -40,9 +40,19 @@ static pinpool_status lengthen(struct shared_file *shared, size_t length)
     return PINPOOL_OK;
 }
 
+static bool punch_hole(int file, size_t offset, size_t size)
+{
+    int mode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+    int result;
+    while ((result = fallocate(file, mode, (off_t)offset, (off_t)size)) != 0 && errno == EINTR) {
+    }
+    return result == 0;
+}
+
 /*
- * Sealed, so that no producer can shorten it under the consumer. Its offset is left where a stray
- * write fails: a producer receives the descriptor under any number, even 1.
+ * Sealed, so that no producer can shorten it under the consumer, unless shortening it is the only
+ * way to give pages back. Its offset is left where a stray write fails: a producer receives the
+ * descriptor under any number, even 1.
  */
 pinpool_status pp_shared_file_open(struct shared_file *shared, size_t fixed_size)
 {
@@ -52,7 +62,10 @@ pinpool_status pp_shared_file_open(struct shared_file *shared, size_t fixed_size
     shared->file =
         above_standard_files(memfd_create("pinpool-channel", MFD_CLOEXEC | MFD_ALLOW_SEALING));
     pinpool_status status = shared->file < 0 ? cannot_make_memory() : lengthen(shared, fixed_size);
-    int seals = F_SEAL_SHRINK | F_SEAL_SEAL | (fixed_size ? F_SEAL_GROW : 0);
+    shared->lacks_holes =
+        status == PINPOOL_OK && !fixed_size && !punch_hole(shared->file, 0, GRANULE_BYTES);
+    int seals =
+        F_SEAL_SEAL | (shared->lacks_holes ? 0 : F_SEAL_SHRINK) | (fixed_size ? F_SEAL_GROW : 0);
     if (status == PINPOOL_OK &&
         (lseek(shared->file, fixed_size ? (off_t)fixed_size : INT64_MAX, SEEK_SET) < 0 ||
          fcntl(shared->file, F_ADD_SEALS, seals) != 0))
@@ -118,9 +131,24 @@ static struct file_range *range_around(struct shared_file *shared, const void *a
 
 static void drop_pages(const struct shared_file *shared, const struct file_range *range)
 {
-    if (!shared->fixed_size)
-        (void)fallocate(shared->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-                        (off_t)range->offset, (off_t)range->size);
+    if (!shared->fixed_size && !shared->lacks_holes)
+        (void)punch_hole(shared->file, range->offset, range->size);
+}
+
+/* Needs the lock. */
+static void remove_range(struct shared_file *shared, struct file_range *range)
+{
+    list_remove(&range->link);
+    free(range);
+    if (!shared->lacks_holes)
+        return;
+    size_t end = 0;
+    LIST_FOR_EACH (node, &shared->ranges) {
+        const struct file_range *taken = CONTAINER_OF(node, struct file_range, link);
+        end = taken->offset + taken->size;
+    }
+    if (end < shared->length && ftruncate(shared->file, (off_t)end) == 0)
+        shared->length = end;
 }
 
 /* The range stays in the list until its pages are gone, or they could be its next user's. */
@@ -133,12 +161,10 @@ void pp_shared_file_unmap(struct shared_file *shared, void *base)
         drop_pages(shared, range);
     lock_acquire(&shared->lock);
     range->base = NULL;
-    if (is_withheld) {
+    if (is_withheld)
         shared->withheld_count++;
-    } else {
-        list_remove(&range->link);
-        free(range);
-    }
+    else
+        remove_range(shared, range);
     lock_release(&shared->lock);
     munmap(base, size);
 }
@@ -162,11 +188,22 @@ void pp_shared_file_review(struct shared_file *shared)
         if (range->base || pp_forks_child_shares(range->withheld_for))
             continue;
         drop_pages(shared, range);
-        list_remove(&range->link);
-        free(range);
+        remove_range(shared, range);
         shared->withheld_count--;
     }
     lock_release(&shared->lock);
+}
+
+size_t pp_shared_file_stranded(struct shared_file *shared)
+{
+    if (!shared->lacks_holes)
+        return 0;
+    lock_acquire(&shared->lock);
+    size_t stranded = shared->length;
+    LIST_FOR_EACH (node, &shared->ranges)
+        stranded -= CONTAINER_OF(node, struct file_range, link)->size;
+    lock_release(&shared->lock);
+    return stranded;
 }
 
 uint64_t pp_shared_file_offset(struct shared_file *shared, const void *address)

@@ -11,6 +11,7 @@
 struct shared_file {
     int file;
     size_t fixed_size;             /* of its one range; 0 if it grows */
+    bool lacks_holes;              /* as under gVisor: only the pages at its end can go back */
     _Atomic size_t withheld_count; /* of ranges that are unmapped, and kept for forked children */
     struct lock lock;              /* RANK_SHARED_FILE: guards the rest */
     struct list ranges;            /* that are mapped or withheld, in the file's order */
@@ -29,6 +30,8 @@ void pp_shared_file_unmap(struct shared_file *shared, void *base);
 void pp_shared_file_withhold(struct shared_file *shared, void *base, struct lifetime lifetime);
 /* Gives back the withheld ranges whose children have exited. */
 void pp_shared_file_review(struct shared_file *shared);
+/* The bytes that no range has, and that cannot go back until a later range does. */
+size_t pp_shared_file_stranded(struct shared_file *shared);
 /* address is in a mapped range. */
 uint64_t pp_shared_file_offset(struct shared_file *shared, const void *address);
 

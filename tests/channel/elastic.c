@@ -3,6 +3,7 @@
 #include "channel/support.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -253,7 +254,7 @@ SIM_TEST_EACH(blocks_still_arrive_where_the_driver_will_not_pin, refusals)
     OK(pinpool_free(block));
 }
 
-TEST_WITH(NO_SANITIZER, a_producer_under_a_limit_on_address_space_maps_more_as_it_needs)
+TEST_WITH(NO_SANITIZER, a_producer_under_a_limit_on_address_space_maps_only_its_blocks)
 {
     REQUIRE(setrlimit(RLIMIT_AS, &(struct rlimit){(rlim_t)1 << 46, RLIM_INFINITY}) == 0);
     set_up_elastic("source=pageable", 0);
@@ -264,8 +265,29 @@ TEST_WITH(NO_SANITIZER, a_producer_under_a_limit_on_address_space_maps_more_as_i
     for (int i = 0; i < 12; i++) {
         pinpool_token token;
         OK(pinpool_producer_publish(producer, blocks[i], &token));
+        ck_assert_int_eq(msync(blocks[i], 1, MS_ASYNC), -1);
         OK(pinpool_free(claim(token, 2 * MIB, i)));
     }
+}
+
+TEST(an_unpinned_block_takes_nothing_of_the_budget)
+{
+    set_up_elastic("", 0);
+    pinpool_producer *producer = new_producer();
+    void *block;
+    pinpool_token token;
+    EXPECT(PINPOOL_ERR_INVALID, pinpool_producer_alloc_unpinned(producer, 0, &block));
+    OK(pinpool_producer_alloc_unpinned(producer, 3 * MIB, &block));
+    OK(pinpool_producer_publish(producer, memset(block, 7, 3 * MIB), &token));
+    block = claim(token, 3 * MIB, 7);
+    ck_assert(!is_pinned(block) && stats_of(pool).pinned_bytes == 0);
+    OK(pinpool_free(block));
+    pinpool_channel *fixed;
+    OK(pinpool_channel_create(pool, MIB, &fixed));
+    OK(pinpool_producer_connect(pinpool_channel_address(fixed), &producer));
+    EXPECT(PINPOOL_ERR_UNSUPPORTED, pinpool_producer_alloc_unpinned(producer, 1, &block));
+    OK(pinpool_producer_close(producer));
+    OK(pinpool_channel_destroy(fixed));
 }
 
 TEST(what_an_elastic_channel_cannot_do_is_a_clear_error)

@@ -4,9 +4,11 @@ The simulator runs no kernels, so there the models stay on the CPU.
 """
 
 import hashlib
+import itertools
 import os
 import sys
 import tempfile
+import time
 
 import torch
 from torch.utils import data
@@ -151,6 +153,59 @@ def under_torchdata():
     second.load_state_dict(first.state_dict())
     for batch in second:
         saw(*batch.values())
+
+
+def under_monai():
+    import monai.data
+
+    rows = [
+        {"image": monai.data.MetaTensor(torch.rand(1, 300, 300), meta={"name": f"{n}.nii"}), "n": n}
+        for n in range(12)
+    ]
+    loaders = [
+        monai.data.DataLoader(monai.data.Dataset(rows), batch_size=2, shuffle=True, **WORKERS),
+        monai.data.ThreadDataLoader(monai.data.Dataset(rows), batch_size=2, **WORKERS),
+        monai.data.ThreadDataLoader(monai.data.Dataset(rows), use_thread_workers=True, **WORKERS),
+    ]
+    for batch in itertools.chain(*loaders):
+        assert batch["image"].is_pinned() and batch["image"].is_batch
+        saw(batch["image"], batch["n"], torch.tensor([*map(len, batch["image"].meta["name"])]))
+    time.sleep(6)  # a worker's watch would end the process by now
+    saw(torch.ones(1))
+
+
+def under_speechbrain():
+    from speechbrain.dataio.batch import PaddedBatch
+    from speechbrain.dataio.dataloader import SaveableDataLoader
+
+    rows = [{"id": str(n), "signal": torch.rand(40000 + 999 * n)} for n in range(12)]
+    for workers in (0, 2):
+        how = {"collate_fn": PaddedBatch, "num_workers": workers, "pin_memory": True}
+        first, second = (SaveableDataLoader(rows, 2, **how) for _ in "12")
+        batches = iter(first)
+        saw(*next(batches).signal, *next(batches).signal)
+        with tempfile.NamedTemporaryFile() as file:
+            first._speechbrain_save(file.name)
+            second._speechbrain_load(file.name, end_of_epoch=False)
+        epochs = [list(second) for _ in "123"]
+        assert [*map(len, epochs)] == [4, 6, 6]
+        for batch in itertools.chain(*epochs):
+            saw(*batch.signal, torch.tensor(batch.signal.data.is_pinned()))
+
+
+def under_webdataset():
+    import webdataset
+
+    with tempfile.TemporaryDirectory() as folder:
+        shards = [f"{folder}/{number}.tar" for number in range(3)]
+        for shard in shards:
+            with webdataset.TarWriter(shard) as writer:
+                for n in range(6):
+                    writer.write({"__key__": f"{n}", "pth": torch.rand(1 << 16), "cls": n})
+        rows = webdataset.WebDataset(shards, shardshuffle=False).decode().to_tuple("pth", "cls")
+        loader = webdataset.WebLoader(rows.batched(2), batch_size=None, **WORKERS)
+        for inputs, labels in [*loader, *loader.unbatched().batched(3)]:
+            saw(inputs, torch.as_tensor(labels), torch.tensor(inputs.is_pinned()))
 
 
 if __name__ == "__main__":

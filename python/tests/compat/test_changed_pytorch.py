@@ -1,8 +1,9 @@
 """On a PyTorch whose private parts have changed, the stock iterator serves, with one warning."""
 
+import importlib.abc
+import importlib.util
 import inspect
 import sys
-import types
 import warnings
 
 import pytest
@@ -18,6 +19,9 @@ from samples import Made, assert_same, epochs_of
 REWRITES = {
     "a field": [("_task_info", "_tasks")],
     "a rarely used field": [("_send_idx", "_next_task")],
+    "a counter": [("_tasks_outstanding", "_tasks_left")],
+    "a counter's meaning": [("outstanding += 1", "outstanding += 1.01")],
+    "the flag for pinning": [("self._pin_memory", "self._pins")],
     "a method": [("_try_get_data", "_poll")],
     "the iterator's class": [("_MultiProcessingDataLoaderIter", "_WorkersIter")],
     "the hook": [("_get_iterator", "_make_iterator")],
@@ -27,14 +31,22 @@ REWRITES = {
 }
 
 
+class FromText(importlib.abc.Loader):
+    def __init__(self, source):
+        self.code = compile(source, "changed", "exec")
+
+    def exec_module(self, module):
+        exec(self.code, vars(module))
+
+
 def run_anew(module, name, monkeypatch, rewrites=()):
     source = inspect.getsource(module)
     for old, new in rewrites:
         assert old in source
         source = source.replace(old, new)
-    made = types.ModuleType(name)
-    monkeypatch.setitem(sys.modules, name, made)
-    exec(source, vars(made))
+    spec = importlib.util.spec_from_loader(name, FromText(source))
+    monkeypatch.setitem(sys.modules, name, made := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(made)
     return made
 
 

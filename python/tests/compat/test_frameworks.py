@@ -16,6 +16,7 @@ from runtime import LOOPBACK, TORCHRUN, run_python
 
 long = partial(pytest.param, marks=pytest.mark.long)
 SCRIPT = Path(__file__).with_name("frameworks.py")
+FAST = r"(\d+) batch.* on the fast path; waited"
 RECIPES = Path(__file__).parents[3] / "docs/frameworks.md"
 
 
@@ -56,19 +57,37 @@ def test_a_framework_sees_the_same_on_the_fast_path(name, runner, libraries, tmp
     ours, said = seen_by_ranks([*runner, "-m", "pinpool.torch", "--report", SCRIPT, name], tmp_path)
     assert ours == stock and len(set(stock)) >= 6
     assert len({rank for rank, _ in stock}) == (2 if runner else 1)
-    fast = re.findall(r"(?:\((\d+) such\))?: (\d+) batch.* on the fast path; waited", said)
-    assert sum(int(loaders or 1) * int(batches) for loaders, batches in fast) >= len(stock), said
+    counted = FAST if name != "torch_geometric" else r".*; (\d+) not, because .* type DataBatch"
+    found = re.findall(rf"(?:\((\d+) such\))?: {counted}", said)
+    assert sum(int(loaders or 1) * int(batches) for loaders, batches in found) >= len(stock), said
     assert all("never iterated" in why for why in re.findall("left alone: (.*)", said)), said
 
 
-def test_accelerate_does_not_drop_the_fast_path_silently():
+@pytest.mark.installed
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "told"),
+    [
+        ("monai", ["MetaTensor that has more", "left alone: its multiprocessing context"]),
+        ("speechbrain", ["0 workers: 16 batches", "type PaddedBatch"]),
+        ("webdataset", ["18 batches"]),
+    ],
+    ids=["monai", "speechbrain", "webdataset"],
+)
+def test_a_librarys_own_loader_gives_the_same(name, told, tmp_path):
+    require(name)
+    stock, _ = seen_by_ranks([SCRIPT, name], tmp_path)
+    ours, said = seen_by_ranks(["-m", "pinpool.torch", "--report", SCRIPT, name], tmp_path)
+    assert ours == stock and len(set(stock)) >= 6
+    assert all(text in said for text in told), said
+
+
+def test_accelerate_makes_a_stock_loader_that_pins():
     require("accelerate")
     from accelerate import Accelerator
 
     loader = pinpool.torch.DataLoader(range(4), num_workers=1, device="cuda")
-    with pytest.warns(pinpool.torch.FallbackWarning, match="patch_dataloader") as caught:
-        rebuilt, _ = Accelerator(device_placement=False).prepare(loader, loader)
-    assert sum(each.category is pinpool.torch.FallbackWarning for each in caught) == 1
+    rebuilt = Accelerator(device_placement=False).prepare(loader)
     assert [batch.is_pinned() for batch in rebuilt] == [True] * 4
 
 
@@ -106,4 +125,5 @@ def test_the_recipes_run_on_the_fast_path(tmp_path):
     program = SETUP + "".join(blocks) + checks
     output = run_python(program, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path})
     counts = re.findall(r"(?:\((\d) such\))?: [1-9]\d* batches .* on the fast path; waited", output)
-    assert sum(int(count or 1) for count in counts) == 6 and "left alone" not in output, output
+    assert sum(int(count or 1) for count in counts) == 5 and "left alone" not in output, output
+    assert "type DataBatch is pinned by PyTorch" in output

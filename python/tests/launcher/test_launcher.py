@@ -1,13 +1,16 @@
 """python -m pinpool.torch beside plain Python."""
 
+import ast
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
-from runtime import LOOPBACK, TORCHRUN
+from runtime import LOOPBACK, PACKAGE, TORCHRUN
 
 LAUNCHER = ["-m", "pinpool.torch"]
 INTROSPECTION = """
@@ -72,6 +75,35 @@ def test_the_sites_own_customizing_still_runs(run, tmp_path):
     path = f"{tmp_path}/site:{os.environ['PYTHONPATH']}"
     script = "import sys; print(sys.modules['sitecustomize'].mark)"
     assert run(script, *LAUNCHER, "package", PYTHONPATH=path) == (0, "5\n", "")
+
+
+def test_an_error_in_the_sites_own_customizing_is_reported(run, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("import absent")
+    path = f"{tmp_path}/site:{os.environ['PYTHONPATH']}"
+    plain = run("", "package", PYTHONPATH=path)
+    assert (
+        "absent" in plain[2] and run("", *LAUNCHER, "package", PYTHONPATH=path)[2] == 2 * plain[2]
+    )
+
+
+def test_the_start_up_file_has_no_newer_syntax():
+    source = (PACKAGE / "torch/_launcher/startup/sitecustomize.py").read_text()
+    tree = ast.parse(source, feature_version=(3, 4))
+    assert not any(isinstance(node, ast.JoinedStr | ast.FunctionDef) for node in ast.walk(tree))
+
+
+@pytest.mark.parametrize("version", ["2.7", "3.6", "3.9"])
+def test_an_older_python_that_the_script_starts_is_as_it_was(run, tmp_path, version):
+    pyenvs = Path.home().glob(f".pyenv/versions/{version}.*/bin/python")
+    if not (python := next(pyenvs, None) or shutil.which(f"python{version}", path=os.defpath)):
+        pytest.skip(f"needs Python {version}")
+    (tmp_path / "site").mkdir()
+    script = f"import subprocess; subprocess.run([{str(python)!r}, '-Bc', 'print(2)'])"
+    path = f"{tmp_path}/site:{os.environ['PYTHONPATH']}"
+    assert run(script, *LAUNCHER, "package", PYTHONPATH=path) == (0, "2\n", "")
+    (tmp_path / "site/sitecustomize.py").write_text("import os; os.write(1, b'1')")
+    assert run(script, *LAUNCHER, "package", PYTHONPATH=path) == (0, "1112\n", "")
 
 
 @pytest.mark.parametrize(

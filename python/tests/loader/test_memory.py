@@ -1,10 +1,7 @@
 """Memory follows the batches under way, and a lack of it makes a loader slower, never fail."""
 
 import gc
-import os
 import random
-import subprocess
-import textwrap
 import warnings
 
 import pytest
@@ -15,8 +12,8 @@ import pinpool
 import runtime
 import samples
 from pinpool.torch import DataLoader, FallbackWarning
-from runtime import KIB, MIB, bystander, has_shim, keep_busy, open_files, run_python
-from samples import Filled, Made, is_filled
+from runtime import KIB, MIB, bystander, has_shim, keep_busy, open_files
+from samples import Filled, Made, is_filled, run_with
 
 pytestmark = pytest.mark.filterwarnings("error::pinpool.torch.FallbackWarning")
 COUNTS_PYTORCHS = torch.__version__ >= "2.10"  # before that, the figures are others, or none
@@ -191,13 +188,6 @@ def test_a_batch_too_large_for_the_cap_falls_back_with_one_warning(mode, collate
     assert loader.stats().slow_reasons == {"the channel could not pin it": 3}
 
 
-def run_with(conf, program, **variables):
-    prelude = "import pinpool.torch, torch, warnings\nfrom samples import Filled, is_filled\n"
-    prelude += "from runtime import MIB\nwarnings.simplefilter('always')\n"
-    code = prelude + textwrap.dedent(program)
-    return run_python(code, env={**os.environ, "PINPOOL_CONF": conf, **variables})
-
-
 @pytest.mark.slow
 def test_a_budget_too_small_for_the_prefetch_only_slows_loaders_down():
     output = run_with("max_pinned=48M", f"""
@@ -237,54 +227,3 @@ def test_a_forked_child_keeps_a_batch_that_found_no_room():
             is_intact = runtime.fork_reader(next(batches).numpy(), 0)
             assert sum(1 for _ in batches) == 8 and is_intact()
     """)  # fmt: skip
-
-
-EVERY_MODE = f"""
-    rows = [(Filled([MIB] * 9)[index], index) for index in range(9)]
-    for how in {PINNING}:
-        for batch, label in pinpool.torch.DataLoader(rows, num_workers=2, **how):
-            assert is_filled(batch, label.item())
-            assert all(x.is_cuda if "device" in how else x.is_pinned() for x in (batch, label))
-"""
-
-
-@pytest.mark.simulator("it makes the driver refuse")
-@pytest.mark.slow
-@pytest.mark.shim
-def test_where_registering_is_forbidden_each_loader_warns_once():
-    output = run_with("", EVERY_MODE, PINPOOL_SIM_LACKS="register")
-    assert output.count("FallbackWarning") == output.count("cudaHostRegister") == 2
-
-
-@pytest.mark.slow
-def test_under_a_limit_on_file_sizes_the_loader_works_as_the_stock_one():
-    limit = "\n    import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2 * MIB, 2 * MIB))"
-    output = run_with("", limit + EVERY_MODE)
-    assert output.count("FallbackWarning") == output.count("ulimit -f") == 2
-
-
-@pytest.mark.slow
-def test_a_hundred_thousand_kept_tensors_need_no_descriptors():
-    run_with("", """
-        import resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
-        collate = lambda rows: [torch.tensor(row) for row in rows] + [torch.zeros(1 << 16)]
-        loader = pinpool.torch.DataLoader(range(100_000), 100, num_workers=2, collate_fn=collate)
-        kept = list(loader)
-        assert [row.item() for batch in kept for row in batch[:-1]] == list(range(100_000))
-        assert sum(1 for _ in zip(range(5), loader)) == 5  # its workers inherit all those
-    """)  # fmt: skip
-
-
-@pytest.mark.slow
-def test_no_kind_of_batch_needs_dev_shm():
-    mount = "mount -t tmpfs -o size=200k tmpfs /dev/shm"
-    if subprocess.run(["unshare", "-m", "sh", "-c", mount], capture_output=True).returncode:
-        pytest.skip("needs the right to mount")
-    run_python("""
-        import kinds, pinpool.torch
-        present = [each for name, each in kinds.COLLATES.items() if not kinds.missing_library(name)]
-        for collate in [*present, kinds.odd_tensors]:
-            loader = pinpool.torch.DataLoader(range(4), 2, num_workers=1, collate_fn=collate)
-            assert len(list(loader)) == 2
-    """, wrapper=["unshare", "-m", "sh", "-c", mount + ' && exec "$@"', "sh"])  # fmt: skip

@@ -63,6 +63,10 @@ def listen() -> bool:
     return why_not_listening() is None or not torch.version.cuda  # which makes no copies
 
 
+def is_loaded() -> bool:
+    return _library is not None
+
+
 def has_pinned() -> bool:
     """Whether PyTorch has asked the pool for memory, which it may before it initializes CUDA."""
     return bool(_library and _library.pinpool_torch_has_pinned())

@@ -60,11 +60,6 @@ def torchdatas(loader: type) -> LoaderBackend:
     )
 
 
-def is_read_by_accelerate() -> bool:
-    """For a loader's property. accelerate reads them to make a stock loader, and tells nobody."""
-    return sys._getframe(2).f_globals.get("__name__") == "accelerate.data_loader"
-
-
 class MakesOwnIterators:
     """To be mixed with a stock loader."""
 

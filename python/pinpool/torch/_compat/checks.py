@@ -1,9 +1,11 @@
 """Whether PyTorch's private parts are as the loader expects. Any release may change them."""
 
+import importlib.util
 import inspect
 import operator
 import os
 import queue
+import sys
 import threading
 from collections.abc import Sequence
 from functools import cache, partial
@@ -14,10 +16,12 @@ from typing import Any
 import torch
 
 from pinpool.torch._compat.backends import ITERATOR_HOOK, LoaderBackend
+from pinpool.torch._compat.iterators import StandIn, recount
 
 _NAMES = """
-    _C.DisableTorchFunctionSubclass _tensor._rebuild_from_type_v2 _utils.ExceptionWrapper
-    UntypedStorage._cdata UntypedStorage._new_shared utils.data._utils.collate.collate
+    _C.DisableTorchFunctionSubclass _C._len_torch_dispatch_stack _C._len_torch_function_stack
+    _tensor._rebuild_from_type_v2 _utils.ExceptionWrapper UntypedStorage._cdata
+    UntypedStorage._get_shared_fd UntypedStorage._new_shared utils.data._utils.collate.collate
     utils.data._utils.collate.collate_tensor_fn utils.data._utils.collate.default_collate_fn_map
     utils.data._utils.pin_memory.pin_memory
 """
@@ -27,8 +31,8 @@ _CUDA_NAMES = """
 """
 _METHODS = "_next_data _reset _shutdown_workers _try_get_data _try_put_index"
 _FIELDS = """
-    _in_order _index_queues _num_workers _prefetch_factor _send_idx _shutdown _task_info
-    _tasks_outstanding _workers _workers_status
+    _collate_fn _in_order _index_queues _num_workers _pin_memory _prefetch_factor _shutdown
+    _workers _workers_status
 """
 _ARGUMENTS = """
     dataset batch_size shuffle sampler batch_sampler num_workers collate_fn pin_memory drop_last
@@ -63,60 +67,63 @@ class _IdleWorker:
     join = is_alive = start
 
 
-def _watched(base: type, methods: list[str], called: set[str]) -> type:
+def _private_copy(name: str) -> Any:
+    """Of a module, as it was before any library put hooks in its classes."""
+    spec: Any = sys.modules[name].__spec__
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def _watched(stock: type, unhooked: Any, methods: list[str], called: set[str]) -> type:
     def call(iterator: Any, name: str, *arguments: Any, **keywords: Any) -> Any:
         called.add(name)
-        return getattr(base, name)(iterator, *arguments, **keywords)
+        return getattr(stock, name)(iterator, *arguments, **keywords)
 
     def watch(name: str) -> Any:
         return property(lambda iterator: partial(call, iterator, name))
 
-    return type(base.__name__, (base,), {name: watch(name) for name in methods})
+    base = stock.__mro__[-2]
+    functions = inspect.getmembers(getattr(unhooked, base.__name__), inspect.isfunction)
+    bases = stock, type(base.__name__, (base,), dict(functions))
+    return type(stock.__name__, bases, {name: watch(name) for name in methods})
+
+
+def _require_counters(iterator: Any) -> None:
+    for name, value in {**recount(iterator), "_send_idx": 2}.items():
+        _require(getattr(iterator, name, None) == value, name)
 
 
 def _rehearse(backend: LoaderBackend, *, has_workers: bool) -> None:
-    """Runs a stock iterator over two samples, with no process and no shared generator."""
-
-    def make(**arguments: Any) -> Any:
-        loader = object.__new__(backend.loader)
-        init = inspect.unwrap(backend.loader.__init__)  # so the report does not list it
-        init(loader, "ab", None, generator=torch.Generator(), **arguments)
-        return loader
-
+    """Runs a stock iterator over two samples, with no process, hook or shared generator."""
+    stock = backend.iterator_class(has_workers)
+    unhooked = _private_copy(stock.__mro__[-2].__module__)
+    arguments = {"num_workers": 1, "timeout": 0.01, "worker_init_fn": print} if has_workers else {}
+    loader = unhooked.DataLoader("ab", None, generator=torch.Generator(), **arguments)
+    loader.snapshot_every_n_steps, loader.next_iter_state = 1, None  # as torchdata's has
     called: set[str] = set()
     if not has_workers:
-        loader = make()
-        single = _watched(backend.iterator_class(0), ["_next_data"], called)
-        batch = next(backend.start(partial(single, loader), loader))
-        _require(batch == "a" and called, "_next_data")
+        single = _watched(stock, unhooked, ["_next_data"], called)
+        iterator = backend.start(partial(single, loader), loader)
+        operator.attrgetter("_collate_fn", "_pin_memory")(iterator)
+        _require(next(iterator) == "a" and called, "_next_data")
         return
 
-    loader = make(num_workers=1, timeout=0.01, worker_init_fn=print)
     shown = StandIn(loader, multiprocessing_context=SimpleNamespace(
         Process=_IdleWorker,
         Event=threading.Event,
         Queue=chain([_Queue(backend.answers())], map(_Queue, repeat(()))).__next__,
     ))  # fmt: skip
-    multi = _watched(backend.iterator_class(1), _METHODS.split(), called)
+    multi = _watched(stock, unhooked, _METHODS.split(), called)
     iterator = backend.start(partial(multi, shown), loader)
     operator.attrgetter(*_FIELDS.split())(iterator)
     _require(iterator._task_info == {0: (0,), 1: (0,)}, "the tasks under way")
+    _require_counters(iterator)
     given = iterator._workers[0].arguments
     _require(loader.collate_fn in given and print in given, "a worker's arguments")
     _require(next(iterator) == "a" and len(iterator._task_info[1]) == 2, "a batch that is early")
+    _require_counters(iterator)
     _require([next(iterator), next(iterator, None)] == ["b", None], "the order of batches")
     _require(called == {*_METHODS.split()}, " ".join({*_METHODS.split()} - called))
-
-
-class StandIn:
-    """A loader as the stock iterator sees it."""
-
-    def __init__(self, loader: Any, **changed: Any) -> None:
-        self._shown = loader
-        vars(self).update(changed)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._shown, name)
 
 
 @cache

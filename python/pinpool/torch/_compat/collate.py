@@ -1,4 +1,4 @@
-"""Reaching into PyTorch's collate functions, and timm's."""
+"""Reaching into PyTorch's collate functions."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -50,26 +50,3 @@ def redirect_in_worker(allocate: Callable[[int], torch.UntypedStorage], stack: S
     torch.UntypedStorage._new_shared = staticmethod(new_storage)  # type: ignore[method-assign]
     if _stock.default_collate_fn_map.get(Tensor) is _stock.collate_tensor_fn:
         _stock.default_collate_fn_map[Tensor] = _tried_first(stack)
-
-
-def is_timms(collate: object) -> bool:
-    """timm's functions fill torch.zeros. Others might resize it, which a block cannot do."""
-    return str(getattr(collate, "__module__", "")).startswith("timm.data.")
-
-
-def with_zeros_redirected(
-    collate: Callable[[], Any], place: Callable[[Tensor], Tensor | None]
-) -> Any:
-    """place may give a tensor like its own. A TorchFunctionMode would slow every call down."""
-    stock_zeros = torch.zeros
-
-    def zeros(*shape: Any, **options: Any) -> Any:
-        is_simple = options.keys() <= {"dtype", "device"}
-        placed = place(torch.empty(*shape, **options)) if is_simple else None
-        return stock_zeros(*shape, **options) if placed is None else placed.zero_()
-
-    try:
-        torch.zeros = zeros
-        return collate()
-    finally:
-        torch.zeros = stock_zeros

@@ -15,9 +15,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 
 from pinpool.torch._compat.backends import LoaderBackend
-from pinpool.torch._compat.checks import StandIn
+from pinpool.torch._compat.modes import uncompiled
 
 _LIFE_CHECK_SECONDS = 1.0
+
+Collate = Callable[[Any], Any]
 
 if TYPE_CHECKING:
     _Stock: Any  # each class below is mixed with a stock iterator
@@ -34,33 +36,74 @@ class Receiver(Protocol):
     def begin_epoch(self, loader: Any, under_way: int, *, is_first: bool) -> None: ...
     def end_epoch(self) -> None: ...
     def note_wait(self, seconds: float) -> None: ...
+    def note_arrival(self, message: Any) -> None: ...
     def next_batch(self, iterator: Any) -> Any: ...
     def discard(self, pids: list[int]) -> None: ...
 
 
-def _stand_in(loader: Any, **changed: Any) -> StandIn:
-    """It pins nothing, but has the stock iterator warn if there is no GPU."""
-    if torch.cuda.is_available():
-        changed.update(pin_memory=False, pin_memory_device="")
-    return StandIn(loader, **changed)
+class StandIn:
+    """A loader with other arguments. Only the stock iterator's own constructor ever sees it."""
+
+    def __init__(self, loader: Any, **changed: Any) -> None:
+        vars(self).update(changed, real=loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+
+def _real(loader: Any) -> Any:
+    return loader.real if type(loader) is StandIn else loader
+
+
+class _AboveTheBase(_Stock):  # type: ignore[misc]
+    """Lies between a stock iterator and its base class, in which frameworks put their hooks."""
+
+    def __init__(self, loader: Any, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(_real(loader), *arguments, **keywords)
+        self._pin_memory = False
+        self._collate_fn: Collate = self._wrap_collate(self._collate_fn)
 
 
 class _SingleProcess(_Stock):  # type: ignore[misc]
-    def __init__(self, loader: Any, deliver: Callable[[Any], Any], *state: Any) -> None:
-        self._deliver = deliver
+    def __init__(
+        self, loader: Any, wrap: Callable[[Collate], Collate], deliver: Collate, *state: Any
+    ) -> None:
+        self._wrap_collate, self._deliver = wrap, deliver
         super().__init__(loader, *state)
 
+    @uncompiled
     def _next_data(self) -> Any:
         return self._deliver(super()._next_data)
 
 
+def _is_awaited(iterator: Any, number: int) -> bool:
+    task = iterator._task_info.get(number, ())
+    return len(task) == 1 and bool(iterator._workers_status[task[0]])
+
+
+def recount(iterator: Any) -> dict[str, Any]:
+    """The counters that follow from its tasks. The checks compare these with PyTorch's own."""
+    tasks = {
+        n: task for n, task in iterator._task_info.items() if iterator._workers_status[task[0]]
+    }
+    counters: dict[str, Any] = {"_tasks_outstanding": sum(_is_awaited(iterator, n) for n in tasks)}
+    if torch.__version__ >= "2.7" or hasattr(iterator, "_workers_num_tasks"):
+        owners = [task[0] for task in tasks.values()]
+        counters["_workers_num_tasks"] = [*map(owners.count, range(iterator._num_workers))]
+    return counters
+
+
 class _MultiProcess(_Stock):  # type: ignore[misc]
-    def __init__(self, loader: Any, receiver: Receiver, *state: Any) -> None:
+    def __init__(
+        self, loader: Any, wrap: Callable[[Collate], Collate], receiver: Receiver, *state: Any
+    ) -> None:
         self._shutdown = True  # until the stock iterator has something to shut down
-        self._receiver, self._trainer = receiver, os.getpid()
+        self._wrap_collate, self._receiver, self._trainer = wrap, receiver, os.getpid()
         super().__init__(loader, *state)
 
+    @uncompiled
     def _reset(self, loader: Any, first_iter: bool = False, **more: Any) -> None:
+        loader = _real(loader)
         self._was_interrupted = self._receiver.results.repeats_last = False
         if first_iter:
             for tasks in self._index_queues:
@@ -82,17 +125,16 @@ class _MultiProcess(_Stock):  # type: ignore[misc]
         while True:
             left = start + timeout - time.monotonic()
             has_come, message = super()._try_get_data(min(left, _LIFE_CHECK_SECONDS))
-            if has_come and type(message[0]) is int and not self._awaits(message[0]):
+            if has_come:
+                self._receiver.note_arrival(message)
+            if has_come and type(message[0]) is int and not _is_awaited(self, message[0]):
                 start = time.monotonic()
                 continue  # an earlier epoch's; or an exception made it come twice, or unasked
             if has_come or left <= _LIFE_CHECK_SECONDS:
                 self._receiver.note_wait(time.monotonic() - start)
                 return has_come, message
 
-    def _awaits(self, number: int) -> bool:
-        task = self._task_info.get(number, ())
-        return len(task) == 1 and self._workers_status[task[0]]
-
+    @uncompiled
     def _next_data(self) -> Any:
         return self._receiver.next_batch(self)
 
@@ -116,16 +158,15 @@ class _MultiProcess(_Stock):  # type: ignore[misc]
 
     def _repair(self) -> None:
         """An exception may have come between any two lines of the stock iterator's bookkeeping."""
-        tasks = {n: task for n, task in self._task_info.items() if self._workers_status[task[0]]}
         self._receiver.results.repeats_last = True
         self._send_idx += 1  # the number may have been sent already
-        self._tasks_outstanding = sum(map(self._awaits, tasks))
-        owners = [task[0] for task in tasks.values()]
-        self._workers_num_tasks = [*map(owners.count, range(self._num_workers))]
+        for name, value in recount(self).items():
+            setattr(self, name, value)
         most = (self._prefetch_factor or 0) * self._num_workers
         for _ in range(most - len(self._task_info)):
             self._try_put_index()
 
+    @uncompiled
     def _shutdown_workers(self) -> None:
         if self._shutdown or self._trainer != os.getpid():
             return
@@ -145,15 +186,16 @@ class _MultiProcess(_Stock):  # type: ignore[misc]
 @cache
 def _mixed(ours: type, stock: type) -> type:
     """It keeps the stock class's name, which profiles show."""
-    return type(stock.__name__, (ours, stock), {"__module__": __name__})
+    between = type(_AboveTheBase.__name__, (_AboveTheBase, *stock.__bases__), {})
+    return type(stock.__name__, (ours, stock, between), {"__module__": __name__})
 
 
 def without_workers(
-    backend: LoaderBackend, loader: Any, collate: Callable[..., Any], deliver: Callable[[Any], Any]
+    backend: LoaderBackend, loader: Any, wrap: Callable[[Collate], Collate], deliver: Collate
 ) -> Any:
-    """deliver gets a function that loads the next batch."""
+    """wrap gives what runs in place of a collate_fn. deliver gets a function that loads a batch."""
     kind = _mixed(_SingleProcess, backend.iterator_class(0))
-    return backend.start(partial(kind, _stand_in(loader, collate_fn=collate), deliver), loader)
+    return backend.start(partial(kind, loader, wrap, deliver), loader)
 
 
 def with_workers(backend: LoaderBackend, loader: Any, worker: Any, receiver: Receiver) -> Any:
@@ -163,11 +205,6 @@ def with_workers(backend: LoaderBackend, loader: Any, worker: Any, receiver: Rec
         Event=lambda: receiver.results,
         Queue=receiver.queues().__next__,
     )
-    shown = _stand_in(
-        loader,
-        collate_fn=worker.collate,
-        worker_init_fn=worker.start,
-        multiprocessing_context=context,
-    )
+    shown = StandIn(loader, worker_init_fn=worker.start, multiprocessing_context=context)
     kind = _mixed(_MultiProcess, backend.iterator_class(1))
-    return backend.start(partial(kind, shown, receiver), loader)
+    return backend.start(partial(kind, shown, worker.wrap_collate, receiver), loader)

@@ -26,6 +26,17 @@ def storage_if_alive(weak: Callable[[], torch.UntypedStorage | None]) -> Any:
     return storage
 
 
+def shared_descriptor(storage: torch.UntypedStorage) -> int | None:
+    """Of one in shared memory. A mapped file has none, and nor has one that is shared by name."""
+    try:
+        descriptor: int = storage._get_shared_fd()  # type: ignore[attr-defined]
+    except RuntimeError as error:
+        if "shared file descriptor" not in str(error):  # a signal handler's, say
+            raise
+        return None
+    return descriptor if descriptor >= 0 else None
+
+
 def has_tensors(storage: torch.UntypedStorage) -> bool:
     return bool(torch._C._storage_Use_Count(storage_id(storage)) > 1)
 
@@ -104,17 +115,22 @@ def pins_tuples_as_lists() -> bool:
     return type(pin_as_stock((0,))) is list
 
 
-def reduce_subclass(tensor: Tensor) -> Any:
-    """Its data goes as a plain tensor's, so a view does not bring all its storage."""
+def reduce_subclass(tensor: Tensor) -> tuple[Any, Tensor | None]:
+    """Its data goes as a plain tensor. That is given too, if the subclass has no other state."""
     reduced: Any = tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
     if reduced[0] is not torch._tensor._rebuild_from_type_v2:
-        return reduced
-    _, new_type, _, state = reduced[1]
-    return reduced[0], (_itself, new_type, (plain_view(tensor),), state)
+        return reduced, None
+    (_, new_type, _, state), plain = reduced[1], plain_view(tensor)
+    return (reduced[0], (_itself, new_type, (plain,), state)), None if state else plain
 
 
 def _itself(thing: Any) -> Any:
     return thing
+
+
+def wrap_error(where: str) -> Any:
+    """Of the exception that is being handled. Its reraise() raises it as the stock loader does."""
+    return torch._utils.ExceptionWrapper(where=where)
 
 
 def reduce_if_workers_error(thing: Any) -> Any:

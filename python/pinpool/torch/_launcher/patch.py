@@ -12,9 +12,11 @@ from pinpool._errors import UnsupportedError
 from pinpool.torch._allocator.shim import install
 from pinpool.torch._compat import backends
 from pinpool.torch._compat.backends import ITERATOR_HOOK, LoaderBackend
+from pinpool.torch._compat.customized import is_stock_function
+from pinpool.torch._compat.modes import uncompiled
 from pinpool.torch._launcher import report
 from pinpool.torch._loader import iterators
-from pinpool.torch._loader.dataloader import DataLoader, active_patches
+from pinpool.torch._loader.dataloader import DataLoader
 from pinpool.torch._loader.receive.destination import Destination
 from pinpool.torch._loader.state import state_of
 from pinpool.torch._warnings import warn_once_in_process
@@ -23,6 +25,7 @@ _ABSENT = object()
 _OWN_ITERATOR = "it has an iterator of its own"
 
 _lock = threading.RLock()
+_patches: set["Patch"] = set()  # that are not undone
 _replaced: list[tuple[type, str, Any, Any]] = []  # an attribute, its old value, and ours
 _why_not_installed: str | None = None
 
@@ -34,20 +37,20 @@ class Patch:
         """sees_creation: the report also lists the loaders that never ask us for an iterator."""
         global _why_not_installed
         with _lock:
-            if not active_patches:
+            if not _patches:
                 try:
                     install()
                     _why_not_installed = None
                 except UnsupportedError as error:
                     _why_not_installed = str(error)
                 _cover_all(sees_creation=sees_creation)
-            active_patches.add(self)
+            _patches.add(self)
 
     def undo(self) -> None:
         """Once every patch is undone, new iterators are the stock ones. install() stays."""
         with _lock:
-            active_patches.discard(self)
-            while _replaced and not active_patches:
+            _patches.discard(self)
+            while _replaced and not _patches:
                 kind, name, old, ours = _replaced.pop()
                 if vars(kind).get(name) is ours:  # or another library has wrapped ours
                     delattr(kind, name) if old is _ABSENT else setattr(kind, name, old)
@@ -90,7 +93,7 @@ def _cover_all(*, sees_creation: bool) -> None:
     def init_subclass(kind: Any, /, **keywords: Any) -> None:
         super(base, kind).__init_subclass__(**keywords)
         with _lock:
-            if active_patches:
+            if _patches:
                 cover_if_torchdatas(kind)
 
     _cover(backends.PYTORCHS, sees_creation=sees_creation)
@@ -110,8 +113,8 @@ def _cover(backend: LoaderBackend, *, sees_creation: bool) -> None:
 
     @functools.wraps(stock)
     def get_iterator(loader: Any) -> Any:
-        is_wanted = active_patches and not isinstance(loader, DataLoader)
-        fast = _fast_iterator(backend, loader) if is_wanted else None
+        is_wanted = _patches and not isinstance(loader, DataLoader)
+        fast = _fast_iterator(backend, stock, loader) if is_wanted else None
         return stock(loader) if fast is None else fast
 
     _replace(backend.loader, ITERATOR_HOOK, get_iterator)
@@ -137,8 +140,8 @@ def _noting_creation(backend: LoaderBackend) -> Callable[..., None]:
     return init
 
 
-def _why_left_alone(backend: LoaderBackend, loader: Any) -> str | None:
-    if _overrides(backend, loader, ITERATOR_HOOK):
+def _why_left_alone(backend: LoaderBackend, hook: Any, loader: Any) -> str | None:
+    if _overrides(backend, loader, ITERATOR_HOOK) or not is_stock_function(backend, hook):
         return _OWN_ITERATOR
     if not loader.pin_memory:
         return "pin_memory=False"
@@ -153,8 +156,9 @@ def _why_left_alone(backend: LoaderBackend, loader: Any) -> str | None:
     return None
 
 
-def _fast_iterator(backend: LoaderBackend, loader: Any) -> Any:
-    if why := _why_left_alone(backend, loader):
+@uncompiled
+def _fast_iterator(backend: LoaderBackend, hook: Any, loader: Any) -> Any:
+    if why := _why_left_alone(backend, hook, loader):
         state_of(loader).counters.why_stock = why
         return None
-    return iterators.start(backend, loader, lambda _: Destination(None, pins=True, is_stock=True))
+    return iterators.start(backend, loader, lambda _: Destination(None, pins=True))

@@ -8,13 +8,12 @@ import torch
 from torch.utils import data
 
 from pinpool.torch._compat import backends
+from pinpool.torch._compat.modes import uncompiled
 from pinpool.torch._loader import iterators
 from pinpool.torch._loader.receive.destination import Destination
 from pinpool.torch._loader.state import state_of
 from pinpool.torch._loader.stats import LoaderStats
 from pinpool.torch._loader.stock_iterator import StockIterator
-
-active_patches: set[object] = set()  # under one, a stock loader that pins is as fast
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 
@@ -106,6 +105,7 @@ class DataLoader(backends.MakesOwnIterators, data.DataLoader[_Sample_co]):
         make = DataLoader._pinpool_destination
         return iterators.start(self._pinpool_backend, self, make, self.channel_size)
 
+    @uncompiled
     def __iter__(self) -> Any:
         """It checks here too, since a later PyTorch may not ask for our iterator."""
         counters = state_of(self).counters
@@ -114,19 +114,6 @@ class DataLoader(backends.MakesOwnIterators, data.DataLoader[_Sample_co]):
         if not counters.why_stock:
             return iterator
         return StockIterator(iterator, counters, self._gpu(), has_workers=self.num_workers > 0)
-
-    @property
-    def timeout(self) -> float:
-        if backends.is_read_by_accelerate() and not (active_patches and self.pin_memory):
-            state_of(self).warn_once(
-                "accelerate replaces pinpool's DataLoader with the stock one. To keep the fast "
-                "path, call pinpool.torch.patch_dataloader(), and set pin_memory=True or device",
-            )
-        return vars(self)["timeout"]  # type: ignore[no-any-return]
-
-    @timeout.setter
-    def timeout(self, seconds: float) -> None:
-        vars(self)["timeout"] = seconds
 
 
 def _as_gpu(device: torch.device | str | int | None) -> torch.device | None:

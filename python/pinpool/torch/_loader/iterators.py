@@ -11,14 +11,16 @@ from typing import Any
 import torch
 
 from pinpool import _native
-from pinpool._errors import BudgetError, Error
+from pinpool._errors import BudgetError, Error, InvalidError
 from pinpool.torch._compat import checks, collate, iterators
 from pinpool.torch._compat.backends import LoaderBackend
+from pinpool.torch._compat.customized import why_customized
+from pinpool.torch._compat.iterators import Collate
+from pinpool.torch._compat.modes import uncompiled
 from pinpool.torch._loader.ipc.channel import Channel
-from pinpool.torch._loader.ipc.format import ticket_in
+from pinpool.torch._loader.ipc.format import Ticket, ticket_in
 from pinpool.torch._loader.ipc.results import Results
 from pinpool.torch._loader.ipc.tasks import Tasks
-from pinpool.torch._loader.receive import pinning
 from pinpool.torch._loader.receive.collate import collate_on_gpu, collate_pinned
 from pinpool.torch._loader.receive.destination import Destination
 from pinpool.torch._loader.receive.unpacking import ReceivedBatch
@@ -26,9 +28,17 @@ from pinpool.torch._loader.state import LoaderState, state_of
 from pinpool.torch._loader.stats import Counters
 from pinpool.torch._loader.worker.hooks import Worker
 from pinpool.torch._transfer import walk
+from pinpool.torch._transfer.pinning import pin_as_stock
 from pinpool.torch._warnings import warn_once_in_process
 
 DestinationFactory = Callable[[Any], Destination]  # gives a loader's, for the epoch that begins
+
+
+def _collating_in_place(destination: Destination, collate_fn: Collate) -> Collate:
+    if not (destination.pins and collate.is_stock(collate_fn)):
+        return collate_fn
+    uploader = destination.uploader
+    return partial(collate_on_gpu, uploader.stack) if uploader else collate_pinned
 
 
 def _deliver_next(destination: Destination, counters: Counters, load: Callable[[], Any]) -> Any:
@@ -38,9 +48,9 @@ def _deliver_next(destination: Destination, counters: Counters, load: Callable[[
     batch = load()
     counters.worker_wait_seconds += time.monotonic() - start
     if destination.uploader:
-        batch = destination.uploader.move(batch)
+        batch = destination.uploader.move(batch, pin_as_stock)
     elif destination.pins:
-        batch = destination.with_stock_containers(destination.pin(batch, is_ours=False))
+        batch = pin_as_stock(batch)
     why_slow = None if destination.pins else "no workers, and nothing to pin"
     counters.count(walk.bytes_in(batch), why_slow)
     return batch
@@ -59,7 +69,7 @@ class _Receiver:
         weakref.finalize(self, self.results.set).atexit = False
         self._state, self._channel = state, channel
         self._destination, self._make_destination = destination, make
-        self._ahead: ReceivedBatch | None = None
+        self._early: dict[Ticket, ReceivedBatch] = {}  # those that were begun before their turn
 
     def queues(self) -> Iterator[Any]:
         """The first that the stock iterator asks for is for results."""
@@ -72,13 +82,27 @@ class _Receiver:
         self._state.begin_epoch(under_way)
 
     def end_epoch(self) -> None:
-        self._ahead = None
+        self._destination.pin_thread.stop()
+        self._early.clear()
         self._state.end_epoch()
 
     def note_wait(self, seconds: float) -> None:
         self._state.counters.worker_wait_seconds += seconds
 
+    def _open(self, ticket: Ticket) -> ReceivedBatch:
+        if ticket not in self._early:
+            self._early[ticket] = ReceivedBatch(self._channel, ticket, self._destination)
+        return self._early[ticket]
+
+    def note_arrival(self, message: Any) -> None:
+        """A worker keeps its handles until they are fetched, and may leave before their turn."""
+        if (ticket := ticket_in(message)) and ticket.has_handles:
+            with suppress(InvalidError):  # it has come twice
+                self._open(ticket).claim()
+
     def discard(self, pids: list[int]) -> None:
+        self._destination.pin_thread.stop()
+        self._early.clear()
         for pid in pids:
             _native.discard(self._channel, pid)
 
@@ -86,14 +110,14 @@ class _Receiver:
         destination = self._destination
         self._state.counters.gpu_wait_seconds += destination.pace()
         ticket = iterator.next_result()
-        if self._ahead and self._ahead.ticket == ticket:
-            received, self._ahead = self._ahead, None
-        else:
-            received = ReceivedBatch(self._channel, ticket, destination)
-        batch = destination.with_stock_containers(received.finish())
+        received = self._early.pop(ticket, None) or ReceivedBatch(
+            self._channel, ticket, destination
+        )
+        batch = received.finish()
         self._state.count(received.nbytes, self._why_slow(received))
+        gains_by_prefetch = destination.uploader or received.job
         del received
-        if destination.uploader and not self._ahead:
+        if gains_by_prefetch:
             self._prefetch(iterator)
         return batch
 
@@ -109,23 +133,26 @@ class _Receiver:
             return "the channel could not pin it"
         if received.was_moved:
             return "the budget or channel_size is too small for the prefetch"
-        return None
+        return received.why_slow
 
     def _prefetch(self, iterator: Any) -> None:
         """Starts the next batch's copy if it is here, and leaves the sampler where it is."""
         if ticket := ticket_in(iterator.peek_result(self.results.peek())):
-            self._ahead = ReceivedBatch(self._channel, ticket, self._destination)
             with suppress(Error, torch.OutOfMemoryError):  # it comes again in that batch's turn
-                self._ahead.start_upload()
+                self._open(ticket).start()
 
 
 def is_supported(backend: LoaderBackend, loader: Any) -> bool:
-    if why := checks.why_unsupported(backend, loader):
+    """It warns only where a newer pinpool would help."""
+    if why := why_customized(backend, loader):
+        state_of(loader).counters.why_stock = why
+    elif why := checks.why_unsupported(backend, loader):
         state_of(loader).counters.why_stock = why
         warn_once_in_process("pinpool gives way to the stock DataLoader", why)
     return not why
 
 
+@uncompiled
 def start(
     backend: LoaderBackend, loader: Any, make: DestinationFactory, cap: int | None = None
 ) -> Any:
@@ -135,11 +162,9 @@ def start(
     destination, state = make(loader), state_of(loader)
     state.counters.why_stock = state.counters.why_unseen = None
     if loader.num_workers == 0:
-        collate_fn, uploader = loader.collate_fn, destination.uploader
-        if destination.pins and collate.is_stock(collate_fn):
-            collate_fn = partial(collate_on_gpu, uploader.stack) if uploader else collate_pinned
         deliver = partial(_deliver_next, destination, state.counters)
-        return iterators.without_workers(backend, loader, collate_fn, deliver)
+        wrap = partial(_collating_in_place, destination)
+        return iterators.without_workers(backend, loader, wrap, deliver)
     try:
         channel = state.open_channel(cap, destination.gpu_for_channel())
     except BudgetError:
@@ -150,8 +175,6 @@ def start(
         return None
     loader.check_worker_number_rationality()
     receiver = _Receiver(state, channel, destination, make)
-    find_copied = walk.movable_leaves if destination.uploader else pinning.stocks_leaves
-    worker = Worker(
-        loader, channel.address, receiver.results, find_copied if destination.pins else None
-    )
+    moves = destination.uploader is not None
+    worker = Worker(loader, channel.address, receiver.results, pins=destination.pins, moves=moves)
     return iterators.with_workers(backend, loader, worker, receiver)

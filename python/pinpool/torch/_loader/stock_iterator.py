@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pinpool.torch._compat.modes import uncompiled
 from pinpool.torch._loader.stats import Counters
 from pinpool.torch._transfer import walk
 
@@ -35,6 +36,7 @@ class StockIterator:
     def __iter__(self) -> "StockIterator":
         return self
 
+    @uncompiled
     def __next__(self) -> Any:
         start = time.monotonic()
         batch = next(self.stock)
@@ -43,4 +45,4 @@ class StockIterator:
         if not self._move:
             return batch
         has_to = partial(walk.has_method, name="to")
-        return walk.convert_leaves(batch, has_to, self._move, is_ours=False)
+        return walk.convert_leaves(batch, has_to, self._move)

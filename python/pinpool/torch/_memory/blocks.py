@@ -28,7 +28,7 @@ def new_blocks(pool: Pool, sizes: list[int]) -> Sequence[_native.Block]:
 
 def tensor_in(block: _native.Block, like: torch.Tensor, *, is_pinned: bool = True) -> torch.Tensor:
     """like is dense, and of the block's size."""
-    storage = storages.in_block(block, is_pinned=is_pinned)
+    storage = storages.in_block(block, like.nbytes, is_pinned=is_pinned)
     tensor = storages.tensor_on(storage, like.dtype, like.shape, like.stride())
     if any(names := getattr(like, "names", ())):
         tensor.rename_(*names)

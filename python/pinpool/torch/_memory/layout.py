@@ -63,6 +63,13 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
+def span(tensor: torch.Tensor) -> int:
+    """The bytes from its first element to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum((length - 1) * stride for length, stride in steps)
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
 def is_large_and_pinned(tensor: torch.Tensor) -> bool:
     """Then a copy of its own, straight to the GPU, costs less than packing it with others."""
     return tensor.nbytes >= _MIN_DIRECT_BYTES and tensor.is_pinned()

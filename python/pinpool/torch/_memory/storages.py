@@ -4,12 +4,15 @@ import torch
 
 from pinpool import _native
 from pinpool.torch._allocator import shim
-from pinpool.torch._compat.tensors import plain_view
 
 
-def in_block(block: _native.Block, *, is_pinned: bool) -> torch.UntypedStorage:
+def _on(block: _native.Block, size: int) -> torch.UntypedStorage:
+    return torch.frombuffer(block, dtype=torch.uint8, count=size).untyped_storage()
+
+
+def in_block(block: _native.Block, size: int, *, is_pinned: bool) -> torch.UntypedStorage:
     """As one from PyTorch's allocators. Pinned memory needs the shim to be listening."""
-    storage = torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
+    storage = _on(block, size)
     shim.make_resizable(storage, is_pinned=is_pinned)
     return storage
 
@@ -23,29 +26,17 @@ def _tied(storage: torch.UntypedStorage, owner: object) -> torch.UntypedStorage:
     return storage
 
 
-def as_if_shared_in(block: _native.Block) -> torch.UntypedStorage:
-    return _tied(torch.frombuffer(block, dtype=torch.uint8).untyped_storage(), block)
+def is_tied(storage: torch.UntypedStorage) -> bool:
+    return "_pinpool_owner" in vars(storage)
+
+
+def as_if_shared_in(block: _native.Block, size: int) -> torch.UntypedStorage:
+    return _tied(_on(block, size), block)
 
 
 def as_if_shared(size: int) -> torch.UntypedStorage:
     owner = torch.UntypedStorage(size, device="cpu")
     return _tied(owner[:], owner) if size else owner
-
-
-def pinned(size: int) -> torch.UntypedStorage:
-    """In PyTorch's pinned memory."""
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).untyped_storage()
-
-
-def pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """Of one with plain, dense data. PyTorch's own copy would wake its whole thread pool."""
-    source = plain_view(tensor)
-    copy = torch.empty_like(source, pin_memory=True)
-    _native.gather(copy.data_ptr(), [source.data_ptr()], source.nbytes)
-    if type(tensor) is not torch.Tensor:
-        copy = copy.as_subclass(type(tensor))
-        vars(copy).update(vars(tensor))
-    return copy
 
 
 def tensor_on(
@@ -56,4 +47,4 @@ def tensor_on(
     offset: int = 0,
 ) -> torch.Tensor:
     """Without strides it is contiguous. It is no view, which detach_ would refuse."""
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)

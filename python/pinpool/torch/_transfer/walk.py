@@ -83,11 +83,6 @@ def _find(
             _find([*items_of(thing).values(), *_attributes(thing).values()], is_leaf, found, seen)
 
 
-def movable_leaves(batch: Any) -> dict[int, Any]:
-    """Where a loader's walk to a device ends, whether or not they move."""
-    return find(batch, lambda thing: moves_itself(thing) or not _is_container(thing))
-
-
 def flat_contents(batch: Any) -> list[Any]:
     """Of a dict, list or tuple, and otherwise none. A walk costs a small batch a sixth more."""
     if type(batch) is dict:
@@ -123,9 +118,14 @@ def replace(
     return _replace(is_leaf, convert, Walker(known, _writable_copy, copies_all=copies_all), tree)
 
 
-def convert_leaves(batch: Any, is_leaf: IsLeaf, convert: Convert, *, is_ours: bool) -> Any:
-    """is_ours: nobody else has the batch, so its containers are changed in place."""
-    return _replace(is_leaf, convert, walker_for(batch, is_ours=is_ours), batch)
+def convert_leaves(batch: Any, is_leaf: IsLeaf, convert: Convert) -> Any:
+    """A container that the batch refers to weakly changes in place, or the reference would die."""
+
+    def target(container: Any) -> Any:
+        in_place = type(container) not in _BUILTIN_CONTAINERS and _refers_weakly(batch, container)
+        return container if in_place else _writable_copy(container)
+
+    return _replace(is_leaf, convert, Walker({}, target), batch)
 
 
 def _refers_weakly(batch: Any, container: Any) -> bool:
@@ -136,17 +136,6 @@ def _refers_weakly(batch: Any, container: Any) -> bool:
         if not wanted.isdisjoint(map(id, level)):
             return True
     return False
-
-
-def walker_for(batch: Any, *, is_ours: bool) -> "Walker":
-    """A container that the batch refers to weakly changes in place too, or the reference dies."""
-
-    def target(container: Any) -> Any:
-        is_builtin = type(container) in _BUILTIN_CONTAINERS  # one that occurs twice gives two
-        in_place = not is_builtin and (is_ours or _refers_weakly(batch, container))
-        return container if in_place else _writable_copy(container)
-
-    return Walker({}, target)
 
 
 def _replace(is_leaf: IsLeaf, convert: Convert, walker: "Walker", thing: Any) -> Any:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+import kinds
 import pinpool
 import samples
 import soak
@@ -131,6 +132,36 @@ def test_a_dataset_may_reuse_its_own_pinned_buffer(empty, length):
 
     loader = DataLoader(Made(refill, 8), None, device="cuda")
     assert [batch.cpu().unique().tolist() for batch in list(loader)] == [[n] for n in range(8)]
+
+
+class Converts(kinds.Opaque):
+    def to(self, device):
+        return self.content.to(device, torch.uint8, non_blocking=True)
+
+
+WRAPPINGS = {
+    "bare": lambda host: host,
+    "nested": lambda host: {"x": [host], "n": 1},
+    "gaps": lambda host: host[::2],
+    "subclass": lambda host: host.as_subclass(samples.Tagged),
+    "movable": kinds.Movable,
+    "converts": Converts,
+}
+
+
+@pytest.mark.parametrize("size", [100, 13 * MIB])
+@pytest.mark.parametrize("wrap", WRAPPINGS.values(), ids=WRAPPINGS)
+def test_a_pinned_sample_is_read_after_its_download(wrap, size):
+    source = torch.full((size,), 7, dtype=torch.uint8).cuda()
+
+    def download(_):
+        host = torch.zeros(size, dtype=torch.uint8, pin_memory=True)
+        keep_busy(torch.cuda.current_stream(), 0.1)
+        return wrap(host.copy_(source, non_blocking=True))
+
+    loader = DataLoader(Made(download, 1), None, collate_fn=lambda x: x, device="cuda")
+    [tensor] = kinds.tensors_in(next(iter(loader)))
+    assert tensor.is_cuda and (tensor.cpu().numpy() == 7).all()
 
 
 @pytest.mark.gpu(CAPTURE_KERNEL)

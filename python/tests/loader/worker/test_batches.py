@@ -2,8 +2,8 @@
 
 import collections
 import gc
-import random
 import time
+import types
 import weakref
 
 import numpy as np
@@ -15,9 +15,10 @@ import kinds
 import runtime
 import samples
 from pinpool.torch import DataLoader
+from pinpool.torch._compat import libraries
 from pinpool.torch._loader.receive import pacing
 from pinpool.torch._memory import layout
-from runtime import MIB, calls_on_this_thread, has_shim, stopped
+from runtime import MIB, calls_on_this_thread, has_shim, keep_busy, stopped
 from samples import assert_same, bits
 
 pytestmark = pytest.mark.filterwarnings("error::pinpool.torch.FallbackWarning")
@@ -113,10 +114,8 @@ def test_an_objects_own_to_decides_and_need_not_take_non_blocking(workers):
 def test_a_data_set_may_refill_what_an_objects_to_reads():
     buffer = torch.empty(1 << 16, pin_memory=True)
     loader = DataLoader(range(2), collate_fn=lambda i: kinds.Movable(buffer.fill_(i[0])), device=0)
-    with stopped(torch.cuda.current_stream()):
-        batches = iter(loader)
-        kept = [next(batches), next(batches)]
-    assert [batch.content.cpu().unique().item() for batch in kept] == [0, 1]
+    keep_busy(torch.cuda.current_stream(), 0.3)
+    assert [batch.content.cpu().unique().item() for batch in list(loader)] == [0, 1]
 
 
 @pytest.mark.parametrize("mode", [{}, {"pin_memory": True}])
@@ -255,45 +254,51 @@ def test_one_odd_sample_keeps_a_stack_from_being_copied_as_bytes(change, place):
     assert not layout.are_plain_contiguous_and_alike(rows)
 
 
-class StockZeros:
-    def __len__(self):
-        return 12
-
-    def __getitem__(self, index):
-        assert torch.zeros is torch._C._VariableFunctions.zeros
-        return index
+def is_in_channel(tensor):
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if "pinpool-channel" in line]
+    return any(int(start, 16) <= tensor.data_ptr() < int(end, 16) for start, end in spans)
 
 
-class FillZeros:
-    """Like timm's. It also gives whether its batch lies in the channel."""
-
-    def __init__(self, habit):
-        self.habit, self.kept = habit, []
-
-    def __call__(self, indexes):
-        batch = torch.zeros((4, MIB), dtype=torch.int16)
-        batch[indexes[0] % 4] += indexes[0] + 1
-        assert torch.zeros(2 * MIB, requires_grad=True).is_leaf
-        assert torch.zeros(2 * MIB, device="meta").is_meta
-        torch.zeros(MIB // 2).resize_(4 * MIB)
-        is_in_channel = not batch.untyped_storage().resizable()
-        if self.habit == "keeps":
-            self.kept.append(batch)
-            batch += self.kept[len(self.kept) // 2]
-        return batch * 2 if self.habit == "transforms" else batch, is_in_channel
+def others_see_the_real_zeros():
+    return torch.zeros is torch._C._VariableFunctions.zeros
 
 
-@pytest.mark.parametrize("habit", ["returns", "keeps", "transforms"])
-def test_timms_zeros_are_made_in_the_channel(habit):
-    collate = FillZeros(habit)
-    collate.__module__ = "timm.data.loader"
+def fill_zeros(self, indexes):
+    """Like timm's. It also gives whether its batch lay in the channel."""
+    batch = torch.zeros((4, MIB), dtype=torch.int16)
+    batch[indexes[0] % 4] += indexes[0] + 1
+    assert torch.zeros(2 * MIB, requires_grad=True).is_leaf and others_see_the_real_zeros()
+    assert torch.zeros(2 * MIB, device="meta").is_meta
+    was_in_channel = is_in_channel(batch)
+    if self.habit == "keeps":
+        self.kept.append(batch)
+        batch += self.kept[len(self.kept) // 2]
+    if self.habit == "resizes":
+        batch.resize_(5, MIB)[4] = 7
+    return batch * 2 if self.habit == "transforms" else batch, was_in_channel
+
+
+@pytest.mark.shim
+@pytest.mark.parametrize("habit", ["returns", "keeps", "transforms", "resizes"])
+def test_timms_zeros_are_made_in_the_channel_whatever_it_does_with_them(habit):
+    call = types.FunctionType(fill_zeros.__code__, {**globals(), "__name__": "timm.data.mixup"})
+    collate = type("Collate", (), {"__call__": call, "habit": habit, "kept": []})()
     arguments = {"num_workers": 1, "collate_fn": collate, "pin_memory": True}
-    loaders = [kind(StockZeros(), **arguments) for kind in (DataLoader, data.DataLoader)]
+    loaders = [kind(range(6), **arguments) for kind in (DataLoader, data.DataLoader)]
     places = []
-    for (batch, is_in_channel), (stock, _) in zip(*loaders, strict=True):
+    for (batch, was_in_channel), (stock, _) in zip(*loaders, strict=True):
         assert batch.equal(stock)
-        places.append(is_in_channel)
-    assert places == [True] + [habit == "returns"] * 11
+        places.append(was_in_channel)
+    assert places == [True] + [habit == "returns"] * 5
+
+
+def test_timms_own_function_still_asks_for_its_zeros():
+    fast_collate = pytest.importorskip("timm.data.loader", exc_type=ImportError).fast_collate
+    taken = []
+    redirected = libraries.with_timms_zeros_placed(fast_collate, taken.append)
+    assert redirected([(np.ones(9, np.uint8), 1)] * 2)[0].sum() == 18
+    assert (2, 9) in [like.shape for like in taken]
 
 
 def grow_late(indexes):
@@ -307,80 +312,18 @@ def test_another_collate_fn_may_resize_its_zeros():
     assert [len(batch) // MIB for batch in loader] == [2, 2, 2, 3, 2]
 
 
-@with_and_without_workers
-@pytest.mark.parametrize("kind", [torch.Tensor, samples.Tagged])
 @pytest.mark.slow
-def test_pinning_leaves_pytorchs_thread_pool_asleep(workers, kind):
-    runtime.run_python(f"""
+def test_pinning_a_workers_batch_leaves_pytorchs_thread_pool_asleep():
+    runtime.run_python("""
         import os, pinpool.torch, samples, torch
         torch.set_num_threads(40)
-        rows = [torch.empty(1 << 22).as_subclass({kind.__module__}.{kind.__name__})] * 2
-        loader = pinpool.torch.DataLoader(rows, None, num_workers={workers}, pin_memory=True)
+        large = torch.empty(1 << 22)
+        rows = [large, large.as_subclass(samples.Tagged), large[::2]]
+        loader = pinpool.torch.DataLoader(rows, None, num_workers=1, pin_memory=True)
         before = len(os.listdir("/proc/self/task"))
         for batch in loader:
             assert batch.is_pinned() and len(os.listdir("/proc/self/task")) < before + 30
     """)
-
-
-DTYPES = [torch.uint8, torch.int64, torch.bfloat16, torch.float32, torch.bool, torch.complex64]
-
-
-def random_tensor(numbers):
-    shape = [numbers.choice([0, 1, 2, 7, 40, 40, 130]) for _ in range(numbers.randrange(4))]
-    tensor = (torch.rand(shape) * 9).to(numbers.choice(DTYPES))
-    if tensor.dim() > 1 and numbers.random() < 0.5:
-        views = [tensor.mT, tensor[1:], tensor[..., ::2], tensor[:1], tensor[:, 1:]]
-        return numbers.choice(views)
-    if numbers.random() < 0.3:
-        return data.default_collate([tensor.contiguous()] * numbers.randint(1, 5))
-    return tensor
-
-
-def random_leaf(numbers, earlier):
-    kind = numbers.randrange(10)
-    if kind < 6:
-        earlier.append(random_tensor(numbers))
-        return earlier[-1]
-    if kind == 6:
-        array = np.random.rand(*numbers.choices([1, 9, 250], k=2)).astype(numbers.choice("fdB"))
-        return numbers.choice([array, array.T, array[::2]])
-    if kind == 7:
-        return random_tensor(numbers).as_subclass(samples.Tagged)
-    return numbers.choice([None, "text", 1.5, b"raw" * 99999, *earlier[-2:]])
-
-
-def random_tree(numbers, depth, earlier):
-    if depth == 0 or numbers.random() < 0.2:
-        return random_leaf(numbers, earlier)
-    parts = [random_tree(numbers, depth - 1, earlier) for _ in range(numbers.randint(2, 4))]
-    named = {f"key{index}": part for index, part in enumerate(parts)}
-    makers = [
-        lambda: parts,
-        lambda: tuple(parts),
-        lambda: named,
-        lambda: named,
-        lambda: collections.OrderedDict(named),
-        lambda: collections.UserDict(named),
-        lambda: collections.deque(parts),
-        lambda: samples.Pair(*parts[:2]),
-        lambda: samples.Record(parts[0], "name"),
-    ]
-    return numbers.choice(makers)()
-
-
-def random_batch(seeds):
-    numbers = random.Random(seeds[0])
-    torch.manual_seed(seeds[0])
-    np.random.seed(seeds[0])
-    return random_tree(numbers, numbers.randrange(4), [])
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_random_structures_of_random_sizes_are_the_stock_loaders(mode, workers):
-    arguments = {"num_workers": workers, "collate_fn": random_batch}
-    stock = data.DataLoader(range(150), pin_memory="pin_memory" in mode, **arguments)
-    for ours, theirs in zip(DataLoader(range(150), **arguments, **mode), stock, strict=True):
-        assert_same(ours, theirs, mode.get("device", "cpu"))
 
 
 @with_and_without_workers

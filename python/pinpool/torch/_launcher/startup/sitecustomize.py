@@ -1,57 +1,26 @@
 """The launcher puts this folder on PYTHONPATH, so that Python runs this before any script.
 
-It patches the DataLoader when the script imports PyTorch, and no sooner, because scripts first set
-variables that PyTorch reads at its import. The Pythons that the script starts inherit all that.
+The Pythons that the script starts inherit that, so this file must run in every version, even 2.7.
 """
 
-import atexit
-import importlib.util
 import os
 import sys
 
 _FOLDER = os.path.dirname(__file__)
-_PACKAGE = os.path.realpath(os.path.join(_FOLDER, "../../.."))
-_REPORTER = os.environ.get("PINPOOL_TORCH_REPORT")  # the launched process's id, with --report
 
+if sys.version_info >= (3, 10):  # noqa: UP036
+    _path = os.path.join(os.path.dirname(_FOLDER), "on_start.py")
+    with open(_path, "rb") as _file:
+        _code = compile(_file.read(), _path, "exec")
+    exec(_code, {"__name__": "pinpool_on_start", "__file__": _path})
 
-def _patch_if_ours() -> None:
-    """Another Python may have no pinpool, or another."""
-    found = importlib.util.find_spec("pinpool")
-    if found and found.origin and os.path.realpath(os.path.dirname(found.origin)) == _PACKAGE:
-        from pinpool.torch._launcher.patch import Patch
-
-        Patch(sees_creation=bool(_REPORTER))
-
-
-def _await_torch() -> None:
-    """Importing the package would load its library into every Python that the script starts."""
-    spec = importlib.util.spec_from_file_location("hook", os.path.join(_PACKAGE, "_import_hook.py"))
-    assert spec and spec.loader
-    hook = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(hook)
-    sys.meta_path.insert(0, hook.AfterTorch(_patch_if_ours))
-
-
-def _print_report() -> None:
-    """Other processes report only if they have a loader."""
-    if str(os.getpid()) != _REPORTER:
-        return
-    if report := sys.modules.get("pinpool.torch._launcher.report"):
-        report.print_text()
-    else:
-        print("pinpool's report: PyTorch was never imported", file=sys.stderr)
-
-
-def _run_the_one_that_this_hides() -> None:
-    sys.path[:] = [folder for folder in sys.path if folder != _FOLDER]
-    ours = sys.modules.pop(__name__)
-    if importlib.util.find_spec(__name__):
-        importlib.import_module(__name__)
-    else:
-        sys.modules[__name__] = ours  # the import that runs this requires one
-
-
-_await_torch()
-if _REPORTER:
-    atexit.register(_print_report)
-_run_the_one_that_this_hides()
+# Then the one that this hides. If there is none, the import that runs this requires one.
+sys.path[:] = [folder for folder in sys.path if folder != _FOLDER]
+_ours = sys.modules.pop(__name__)
+try:
+    __import__(__name__)
+except ImportError as _error:
+    if not str(_error).rstrip("'").endswith(__name__):
+        raise
+finally:
+    sys.modules.setdefault(__name__, _ours)

@@ -66,9 +66,9 @@ class Producer(_native.Handle):
         self._dropped: set[int] = set()  # the addresses of the blocks that nothing refers to
         _native.open_producer(self, address)
 
-    def take(self, size: int) -> _native.Block:
+    def take(self, size: int, *, may_pin: bool) -> _native.Block:
         """Never waits, so no order of batches and no habit of the user's can make a deadlock."""
-        return _native.take(self, size, self._dropped)
+        return _native.take(self, size, may_pin, self._dropped)
 
     def publish(self, address: int) -> Token | None:
         """None if a tensor of this process still lies in the block."""

@@ -2,6 +2,9 @@
 
 The pack holds a header, the small pieces, and two pickles: the Contents, and the batch's structure,
 in which a number stands for each of the contents' items. A ticket names the pack.
+
+A *direct* tensor is made where it belongs, in pinned memory or on the GPU. All others arrive as the
+stock loader's workers send them. A *handle* is what must not be copied, such as shared memory.
 """
 
 import struct
@@ -15,24 +18,25 @@ MIN_BLOCK_BYTES = 256 << 10
 ALIGNMENT = 64
 HEADER = struct.Struct("QQ")  # where the two pickles start
 
-# A block's token, or an offset in the pack; and the size.
-Piece = tuple[Token | int, int]
+# A block's token, an offset in the pack, or None for a handle; and the size.
+Piece = tuple[Token | int | None, int]
 # A piece's index, and what lies in it. For a tensor: its dtype, shape, strides and offset, which is
-# None if the piece is the tensor's alone. For an array: NumPy's dtype, the shape, None, and the
-# order. For a storage: four times None.
+# None if the tensor is direct. For an array: NumPy's dtype, the shape, None, and the order. For a
+# whole storage, or a handle: four times None.
 Item = tuple[int, Any, Any, Any, Any]
 
 
 class Contents(NamedTuple):
     pieces: list[Piece]
     items: list[Item]
-    is_simple: bool  # each tensor is plain, occurs once, and lies in containers that run no code
-    has_repeats: bool  # a tensor or a container occurs twice
+    handles: bytes  # a pickle of them, by their pieces' indexes; or empty
+    is_simple: bool  # once its direct tensors are in place, nothing is left to pin or to move
+    why_slow: str | None
 
 
 class Ticket(NamedTuple):
-    first: int
-    second: int
+    token: Token
+    has_handles: bool
 
 
 def ticket_in(thing: Any) -> Ticket | None:

@@ -14,21 +14,35 @@ import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
-from pinpool.torch._compat.tensors import reduce_if_workers_error
+from pinpool.torch._compat.tensors import reduce_if_workers_error, wrap_error
 from pinpool.torch._loader.ipc.format import Ticket, ticket_in
 from pinpool.torch._memory.layout import is_plain
 
 # A packet is this header, and a part of a message's pickle. A bare ticket needs no pickle.
-_HEADER = struct.Struct("=?iqqQQ")  # is it the last; the sender's pid; its number; task, ticket
-_NO_TICKET = (-1, 0, 0)
+_HEADER = struct.Struct("=?iqqQQ?")  # is it the last; the sender's pid; its number; task, ticket
+_NO_TICKET = (-1, 0, 0, False)
 _PART_BYTES = 16 << 10
 _GRACE_SECONDS = 5  # for a worker to finish its batch and clean up, as PyTorch gives
+
+
+class Unfinished(NamedTuple):
+    """Stands for a batch until the worker sends it. Only then have its samples been dropped."""
+
+    finish: Callable[[], Ticket]
+
+
+def _finished(thing: Any) -> Any:
+    if type(thing) is not Unfinished:
+        return tuple(map(_finished, thing)) if type(thing) is tuple else thing
+    try:
+        return thing.finish()
+    except Exception:
+        return wrap_error("while a DataLoader worker sent its batch")
 
 
 class _Pickler(pickle.Pickler):
@@ -42,7 +56,8 @@ def _packets(message: Any) -> Iterator[bytes]:
     ticket, whole = ticket_in(message), io.BytesIO()
     if not ticket or message[1] is not ticket:
         _Pickler(whole).dump(message)
-    label, view = (message[0], *ticket) if ticket else _NO_TICKET, whole.getbuffer()
+    label = (message[0], *ticket.token, ticket.has_handles) if ticket else _NO_TICKET
+    view = whole.getbuffer()
     for number, start in enumerate(range(0, len(view) or 1, _PART_BYTES)):
         end = start + _PART_BYTES
         yield _HEADER.pack(end >= len(view), os.getpid(), number, *label) + view[start:end]
@@ -51,9 +66,8 @@ def _packets(message: Any) -> Iterator[bytes]:
 class Results:
     def __init__(self) -> None:
         reading, writing = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        writing.setblocking(True)
         self._reading: socket.socket | None = reading
-        self._writing: Connection[Any, Any] = Connection(writing.detach())  # which spawn can pass
+        self._writing = writing
         self._arrived: deque[bytes] = deque()
         self._parts: dict[int, dict[int, bytes]] = {}  # by sender, and by number
         self._last: Any = None
@@ -66,15 +80,16 @@ class Results:
     # A worker's calls.
 
     def put(self, message: Any) -> None:
+        self._writing.setblocking(True)  # whatever default timeout the program has set
         with suppress(ConnectionError):  # nobody wants it any more
-            for packet in _packets(message):
-                os.write(self._writing.fileno(), packet)
+            for packet in _packets(_finished(message)):
+                self._writing.send(packet, socket.MSG_NOSIGNAL)
 
     def fileno(self) -> int:
         return self._writing.fileno()
 
     def is_set(self) -> bool:
-        return self._writing.closed or self.hangs_up_within(0)
+        return self.fileno() < 0 or self.hangs_up_within(0)
 
     def hangs_up_within(self, milliseconds: float | None) -> bool:
         poll = select.poll()
@@ -116,14 +131,14 @@ class Results:
         deadline = time.monotonic() + timeout
         while self._arrived or self._take_in(deadline - time.monotonic()):
             packet = self._arrived[0]
-            is_last, sender, number, task, *token = _HEADER.unpack_from(packet)
+            is_last, sender, number, task, one, two, has_handles = _HEADER.unpack_from(packet)
             parts = self._parts.setdefault(sender, {})
             parts[number] = packet[_HEADER.size :]
             if not is_last:
                 self._arrived.popleft()
                 continue
             whole = b"".join([parts[each] for each in range(number + 1)])
-            self._last = pickle.loads(whole) if whole else (task, Ticket(*token))
+            self._last = pickle.loads(whole) if whole else (task, Ticket((one, two), has_handles))
             self._arrived.popleft()
             return self._last
         raise queue.Empty
@@ -133,7 +148,7 @@ class Results:
         while self._take_in(0):
             pass
         headers = map(_HEADER.unpack_from, self._arrived)
-        return {task: Ticket(one, two) for *_, task, one, two in headers if task >= 0}
+        return {task: Ticket((one, two), has) for *_, task, one, two, has in headers if task >= 0}
 
     def set(self) -> None:
         if self._reading:

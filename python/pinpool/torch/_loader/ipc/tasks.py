@@ -5,6 +5,7 @@ That one's put can be interrupted with its lock held, and its get does not notic
 
 import queue
 import select
+import signal
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
@@ -15,6 +16,7 @@ from pinpool.torch._loader.ipc.results import Results
 
 
 def _send_all(messages: "queue.SimpleQueue[Any]", writing: "Connection[Any, Any]") -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])  # which a program may let kill it
     with suppress(ConnectionError), writing:
         while (message := messages.get()) is not None:
             writing.send_bytes(message)

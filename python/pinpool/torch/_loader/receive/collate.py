@@ -13,26 +13,25 @@ from pinpool.torch._transfer.pinning import from_the_pool
 from pinpool.torch._transfer.walk import ATOMS
 
 
-def _stack_pinned(samples: Sequence[Tensor]) -> Tensor | None:
-    # Outside a worker, the samples' layout decides the batch's.
-    if not layout.are_large_and_alike(samples):
-        return None
-    shape = (len(samples), *samples[0].shape)
-    empty = partial(torch.empty, shape, dtype=samples[0].dtype, device="cpu", pin_memory=True)
-    return torch.stack(tuple(samples), out=from_the_pool(empty))
-
-
-def collate_pinned(samples: list[Any]) -> Any:
-    return collate_with(_stack_pinned, samples)
-
-
 def _has_only_builtin_containers(sample: Any) -> bool:
-    """Any other may decide what moves, or expect tensors on the CPU."""
+    """Any other may decide what is pinned or moves, or expect tensors on the CPU."""
     if type(sample) is dict:
         return all(map(_has_only_builtin_containers, sample.values()))
     if type(sample) in (list, tuple):
         return all(map(_has_only_builtin_containers, sample))
     return type(sample) in ATOMS or type(sample) is Tensor or type(sample).__module__ == "numpy"
+
+
+def collate_pinned(samples: list[Any]) -> Any:
+    def stack(tensors: Sequence[Tensor]) -> Tensor | None:
+        # Outside a worker, the samples' layout decides the batch's.
+        if not (layout.are_large_and_alike(tensors) and _has_only_builtin_containers(samples[0])):
+            return None
+        shape = (len(tensors), *tensors[0].shape)
+        empty = partial(torch.empty, shape, dtype=tensors[0].dtype, device="cpu", pin_memory=True)
+        return torch.stack(tuple(tensors), out=from_the_pool(empty))
+
+    return collate_with(stack, samples)
 
 
 def collate_on_gpu(upload: Callable[[Sequence[Tensor]], Tensor], samples: list[Any]) -> Any:

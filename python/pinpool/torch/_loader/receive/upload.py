@@ -4,8 +4,7 @@ Large tensors go on a side stream, beside that work. Small ones are packed, and 
 stream: their copy is short, and following each on two streams would cost more.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -18,10 +17,9 @@ from pinpool._errors import BudgetError, NoMemoryError, TimeoutError
 from pinpool._interop import packed_words
 from pinpool._pool import pool_for
 from pinpool.torch._compat import cuda
-from pinpool.torch._loader.ipc.format import ALIGNMENT, MIN_BLOCK_BYTES
+from pinpool.torch._loader.ipc.format import ALIGNMENT
 from pinpool.torch._memory.layout import has_plain_data, is_dense, is_large_and_pinned, is_plain
 from pinpool.torch._transfer import walk
-from pinpool.torch._transfer.pinning import from_the_pool
 
 _MAX_PACK_BYTES = 12 << 20  # from here on, staging's threads are faster
 _MIN_BATCHED_COPIES = 8
@@ -39,12 +37,18 @@ class Started(NamedTuple):
     done: torch.cuda.Event
 
 
-class _SideStreamCopyMode(TorchFunctionMode):
+class _UploadMode(TorchFunctionMode):
     """For an object's own to, whose tensors may be unpinned, or be refilled for the next batch."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(
+        self, device: torch.device, upload: Callable[[list[Tensor]], list[Tensor]]
+    ) -> None:
         super().__init__()
-        self._device = device
+        self._device, self._upload = device, upload
+
+    def _only_moves(self, arguments: list[Any]) -> bool:
+        named = [each for each in arguments if type(each) is not bool]
+        return [*map(type, named)] == [torch.device] and named == [self._device]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -52,8 +56,10 @@ class _SideStreamCopyMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if (func is not Tensor.to and func is not Tensor.cuda) or not args[0].is_cpu:
             return func(*args, **kwargs)
-        device = self._device
-        if not has_plain_data(args[0]):
+        device, (source, *how) = self._device, args
+        if is_plain(source) and self._only_moves([*how, *kwargs.values()]):
+            return self._upload([source])[0]
+        if not has_plain_data(source) or source.is_pinned():
             result = func(*args, **kwargs)
             torch.cuda.current_stream(device).synchronize()
             return result
@@ -105,7 +111,7 @@ class Uploader:
     def _upload_packed(self, sources: list[Tensor]) -> list[Tensor] | None:
         sizes = [source.nbytes for source in sources]
         size = sum(sizes) + ALIGNMENT * len(sizes)
-        if size > _MAX_PACK_BYTES or any(map(is_large_and_pinned, sources)):
+        if size > _MAX_PACK_BYTES:
             return None
         try:
             pack = cuda.on_gpu(
@@ -123,7 +129,7 @@ class Uploader:
         self.send(copies, pack)
         return made
 
-    def _upload_aside(self, sources: list[Tensor], *, is_async: bool) -> list[Tensor]:
+    def _upload_aside(self, sources: list[Tensor]) -> list[Tensor]:
         def make() -> tuple[list[Tensor], list[int]]:
             made = [torch.empty_like(source, device=self.device) for source in sources]
             copies: list[int] = []
@@ -131,23 +137,18 @@ class Uploader:
                 copies += [tensor.data_ptr(), source.data_ptr(), source.nbytes]
             return made, copies
 
-        return self.finish(self.start(make, is_async=is_async))
+        return self.finish(self.start(make, is_async=False))
 
     def _upload(self, tensors: list[Tensor]) -> list[Tensor]:
-        sources = [tensor if is_dense(tensor) else tensor.clone() for tensor in tensors]
-        if not sources:
+        """As .to() it comes after a download into a source, and has read them when it returns."""
+        if not tensors:
             return []
-        return self._upload_packed(sources) or self._upload_aside(sources, is_async=False)
-
-    def _upload_leaves(self, leaves: Iterable[Any], *, in_blocks: bool) -> dict[int, Tensor]:
-        """Gives the results by the sources' ids. in_blocks: the large ones are, and pinned."""
-        direct: list[Tensor] = []
-        others: list[Tensor] = []
-        for tensor in filter(is_plain, leaves):
-            is_in_block = in_blocks and tensor.nbytes >= MIN_BLOCK_BYTES and is_dense(tensor)
-            (direct if is_in_block else others).append(tensor)
-        made = self._upload_aside(direct, is_async=True) if direct else []
-        return dict(zip(map(id, direct + others), made + self._upload(others), strict=True))
+        if has_pinned := any(map(Tensor.is_pinned, tensors)):
+            torch.cuda.current_stream(self.device).synchronize()
+        sources = [tensor if is_dense(tensor) else tensor.clone() for tensor in tensors]
+        if has_pinned and any(map(is_large_and_pinned, sources)):
+            return self._upload_aside(sources)
+        return self._upload_packed(sources) or self._upload_aside(sources)
 
     def stack(self, samples: Sequence[Tensor]) -> Tensor:
         """The samples are plain, contiguous, alike and not empty."""
@@ -162,12 +163,12 @@ class Uploader:
 
         return self.finish(self.start(make, is_async=False))[0]
 
-    def move(self, batch: Any, *, is_ours: bool = False, is_pinned: bool = False) -> Any:
-        """is_ours: nobody else has the batch. is_pinned: it all is, the large in blocks."""
-        if not is_pinned and (flat := walk.flat_contents(batch)) and all(map(is_plain, flat)):
+    def move(self, batch: Any, pin: Callable[[Any], Any]) -> Any:
+        """pin is for what can only pin itself."""
+        if (flat := walk.flat_contents(batch)) and all(map(is_plain, flat)):
             return walk.with_flat_contents(batch, self._upload(flat))
-        leaves = walk.find(batch, walk.moves_itself)
-        moved = self._upload_leaves(leaves.values(), in_blocks=is_pinned)
+        plain = [*filter(is_plain, walk.find(batch, walk.moves_itself).values())]
+        moved = dict(zip(map(id, plain), self._upload(plain), strict=True))
         given: set[int] = set()
 
         def convert(leaf: Any) -> Any:
@@ -176,11 +177,11 @@ class Uploader:
             if id(leaf) in moved:
                 given.add(id(leaf))
                 return moved[id(leaf)]
-            if is_plain(leaf):  # its container makes a new one for each access
-                return self._upload([leaf])[0]
+            if type(leaf) is Tensor and leaf.device == self.device:
+                return leaf
             if not walk.has_method(leaf, "to"):
-                return from_the_pool(leaf.pin_memory)
-            with nullcontext() if is_pinned else _SideStreamCopyMode(self.device):
+                return pin(leaf)
+            with _UploadMode(self.device, self._upload):
                 return walk.call_to(leaf, self.device, non_blocking=True)
 
-        return walk.convert_leaves(batch, walk.moves_itself, convert, is_ours=is_ours)
+        return walk.convert_leaves(batch, walk.moves_itself, convert)

@@ -1,14 +1,7 @@
 """Putting one batch into the channel, in a worker."""
 
-import dataclasses
-import io
+import math
 import pickle
-import sys
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable
-from functools import cache
-from multiprocessing.reduction import ForkingPickler
-from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -16,7 +9,8 @@ from torch import Tensor
 
 from pinpool import _native
 from pinpool._interop import packed_words
-from pinpool.torch._compat.tensors import reduce_subclass, storage_id
+from pinpool.torch._compat.tensors import has_tensors, storage_id
+from pinpool.torch._loader.ipc import handles
 from pinpool.torch._loader.ipc.channel import Producer, Token
 from pinpool.torch._loader.ipc.format import (
     ALIGNMENT,
@@ -26,210 +20,177 @@ from pinpool.torch._loader.ipc.format import (
     Item,
     Ticket,
 )
-from pinpool.torch._memory import storages
-from pinpool.torch._memory.layout import has_plain_data, is_dense, is_plain
-from pinpool.torch._transfer.walk import ATOMS
+from pinpool.torch._loader.worker.pickling import Pickled
+from pinpool.torch._loader.worker.survey import Survey
+from pinpool.torch._loader.worker.views import Views, are_disjoint, stretches
+from pinpool.torch._memory import layout, storages
 
-FindLeaves = Callable[[Any], dict[int, Any]]
-
-_OWN_CODE = ("to", "pin_memory", "__setstate__", "__setattr__", "__getattr__")
-
-
-@cache
-def _is_container(kind: Any) -> bool:
-    """Whether the loader moves all that is in it, and unpickling it runs none of a user's code."""
-    if kind in (dict, list, tuple, OrderedDict, defaultdict):
-        return True
-    is_record = dataclasses.is_dataclass(kind) and kind.__new__ is object.__new__
-    is_record = is_record or (kind.__bases__ == (tuple,) and "_fields" in vars(kind))
-    return (
-        is_record
-        and kind.__reduce__ is object.__reduce__
-        and kind.__reduce_ex__ is object.__reduce_ex__
-        and all(getattr(kind, name, None) is getattr(object, name, None) for name in _OWN_CODE)
-    )
+_CHEAP_BYTES = 1 << 20  # copying these costs less than the stock loader's descriptor
 
 
-def _holds_no_tensor(thing: Any) -> bool:
-    if isinstance(thing, type | FunctionType | BuiltinFunctionType | torch.dtype | torch.Size):
-        return True
-    numpy = sys.modules.get("numpy")
-    if numpy and (type(thing) is numpy.ndarray or isinstance(thing, numpy.generic)):
-        return not thing.dtype.hasobject
-    return bool(numpy and isinstance(thing, numpy.dtype))
+def _is_worth_copying(size: int, shown_bytes: int) -> bool:
+    return size <= _CHEAP_BYTES + 2 * shown_bytes
 
 
-def _is_opaque(leaf: Any) -> bool:
-    """Whether it may hold tensors that nothing will pin or move."""
-    if type(leaf) in ATOMS or _holds_no_tensor(leaf):
-        return False
-    return not (hasattr(leaf, "pin_memory") or hasattr(leaf, "to"))
-
-
-def _is_large_array(thing: Any) -> bool:
-    numpy = sys.modules.get("numpy")
-    return bool(
-        numpy
-        and type(thing) is numpy.ndarray
-        and thing.nbytes >= MIN_BLOCK_BYTES
-        and thing.dtype.isnative  # as pickling makes it
-        and not thing.dtype.hasobject
-    )
-
-
-class _Pickler(ForkingPickler):
-    """PyTorch's own reducers take odd tensors apart, down to their storages."""
-
-    def __init__(self, output: io.BytesIO, packing: "Packing") -> None:
-        super().__init__(output)
-        self._packing = packing
-        self._seen: dict[int, tuple[Any, int | None]] = {}  # kept alive, so no id is used twice
-        self.is_simple = True
-        self.has_repeats = False
-
-    def persistent_id(self, thing: Any) -> int | None:
-        kind: Any = type(thing)
-        if kind is range:  # which the stock loader's pinning makes a list
-            self.is_simple = False
-        if kind in ATOMS or (kind is tuple and ATOMS.issuperset(map(type, thing))):
-            return None
-        if id(thing) in self._seen:
-            self.has_repeats |= not _holds_no_tensor(thing)
-            return self._seen[id(thing)][1]
-        index = None
-        if is_plain(thing):
-            index = self._packing.add_tensor(thing)
-        elif _is_large_array(thing):
-            index = self._packing.add_array(thing)
-        elif not (_is_container(kind) or _holds_no_tensor(thing)):
-            self.is_simple = False
-            if isinstance(thing, torch.UntypedStorage) and thing.device.type == "cpu":
-                index = self._packing.add_storage(thing)
-        self._seen[id(thing)] = thing, index
-        return index
-
-    def reducer_override(self, thing: Any) -> Any:
-        kind: Any = type(thing)
-        if not isinstance(thing, Tensor) or kind in self.dispatch_table:
-            return NotImplemented
-        if kind.__reduce_ex__ is not Tensor.__reduce_ex__ or not has_plain_data(thing):
-            return NotImplemented
-        return reduce_subclass(thing)
+def _is_the_batchs_own(storage: torch.UntypedStorage) -> bool:
+    """Once the batch is gone. One that cannot be resized may lie on an array or a file."""
+    return not has_tensors(storage) and (storage.resizable() or storages.is_tied(storage))
 
 
 class Packing:
-    """Tensors that share memory arrive so, unless pinning or moving would copy each on its own.
-
-    find_copied gives the leaves at which that walk ends, and is None if there is no such walk.
-    """
-
-    def __init__(self, producer: Producer, find_copied: FindLeaves | None) -> None:
+    def __init__(self, producer: Producer) -> None:
         self._producer = producer
-        self._find_copied = find_copied
-        self._copied: dict[int, Any] | None = {}  # by their ids; None stands for all
-        self._unused: dict[int, int] = {}  # sizes of the blocks that collating took, by address
-        self._pieces: list[tuple[int | bytes, int]] = []  # a block's address, or the data; the size
-        self._storages: dict[int, int] = {}  # their pieces, by identity
-        self._items: list[Item] = []
+        self._unused: dict[int, tuple[int, bool]] = {}  # by address: size, and may it be pinned
+        self._pieces: list[tuple[int | bytes | None, int, bool]] = []  # a block's address, or data
+        self._handles: dict[int, Any] = {}
+        self._items: dict[int, Item] = {}
+        self._storages: dict[int, tuple[torch.UntypedStorage, list[int]]] = {}  # with their items
         self._structure = b""
-        self._is_simple = self._has_repeats = False
+        self._is_simple = True
+        self._why_slow: str | None = None
         self.allocated_bytes = 0
         self.copied_bytes = 0  # in allocated blocks that had to stay behind
+        self.misplaced_bytes = 0  # of those, the ones that were pinned and must not be
 
-    def allocate(self, size: int) -> torch.UntypedStorage:
-        block = self._producer.take(size)
-        self._unused[block.address] = size
+    def allocate(self, size: int, *, may_pin: bool) -> _native.Block:
+        """For collating into. If the batch's data lies there, it needs no copy."""
+        block = self._producer.take(size, may_pin=may_pin)
+        self._unused[block.address] = size, may_pin
         self.allocated_bytes += size
-        return storages.as_if_shared_in(block)
+        return block
 
-    def _copy(self, address: int, size: int) -> int:
-        block = self._producer.take(size)
+    def _copy(self, address: int, size: int, *, may_pin: bool) -> int:
+        block = self._producer.take(size, may_pin=may_pin)
         _native.gather(block.address, [address], size)
         return block.address
 
-    def _add_piece(self, address: int, size: int) -> int:
+    def _add_piece(self, address: int, size: int, *, may_pin: bool) -> int:
         data: int | bytes = address
+        room, may_be_pinned = self._unused.get(address, (0, False))
         if size < MIN_BLOCK_BYTES:
             data = _native.read_bytes(address, size)
-        elif size <= self._unused.get(address, 0) <= 2 * size:
+        elif size <= room <= 2 * size and may_be_pinned == may_pin:
             del self._unused[address]
         else:
-            data = self._copy(address, size)
-        self._pieces.append((data, size))
+            self.misplaced_bytes += room if may_be_pinned and not may_pin else 0
+            data = self._copy(address, size, may_pin=may_pin)
+        self._pieces.append((data, size, may_pin))
         return len(self._pieces) - 1
 
-    def _piece_of(self, storage: torch.UntypedStorage) -> int:
-        if storage_id(storage) not in self._storages:
-            self._storages[storage_id(storage)] = self._add_piece(
-                storage.data_ptr(), storage.nbytes()
-            )
-        return self._storages[storage_id(storage)]
+    def _add_handle(self, thing: Any) -> int:
+        self._handles[len(self._pieces)] = thing
+        self._pieces.append((None, 0, False))
+        return len(self._pieces) - 1
 
-    def _add_item(self, *item: Any) -> int:
-        self._items.append(item)
-        return len(self._items) - 1
+    def _add_dense(self, index: int, tensor: Tensor, *, is_direct: bool) -> None:
+        tensor = tensor if layout.is_dense(tensor) else tensor.clone()
+        piece = self._add_piece(tensor.data_ptr(), tensor.nbytes, may_pin=is_direct)
+        offset = None if is_direct else 0
+        self._items[index] = piece, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset
 
-    def add_storage(self, storage: torch.UntypedStorage) -> int:
-        return self._add_item(self._piece_of(storage), None, None, None, None)
-
-    def add_tensor(self, tensor: Tensor) -> int:
-        """A view of a much larger storage, such as the data set's, is copied without the rest."""
-        storage = tensor.untyped_storage()
-        keeps_aliases = self._copied is not None and id(tensor) not in self._copied
-        offset = None
-        if keeps_aliases and (
-            storage_id(storage) in self._storages or storage.nbytes() <= 2 * tensor.nbytes
-        ):
-            piece, offset = self._piece_of(storage), tensor.storage_offset()
-        else:
-            tensor = tensor if is_dense(tensor) else tensor.clone()
-            piece = self._add_piece(tensor.data_ptr(), tensor.nbytes)
-        return self._add_item(piece, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
-
-    def add_array(self, array: Any) -> int:
+    def _add_array(self, index: int, array: Any) -> None:
         order = "F" if array.flags.fnc else "C"
         dense = array if array.flags.forc else array.copy()
-        piece = self._add_piece(dense.ctypes.data, dense.nbytes)
-        return self._add_item(piece, dense.dtype, dense.shape, None, order)
+        piece = self._add_piece(dense.ctypes.data, dense.nbytes, may_pin=True)  # which stays warm
+        self._items[index] = piece, dense.dtype, dense.shape, None, order
 
-    def pickle(self, batch: Any) -> None:
-        if self._find_copied:
-            leaves = self._find_copied(batch)
-            self._copied = leaves if any(map(_is_opaque, leaves.values())) else None
-        output = io.BytesIO()
-        pickler = _Pickler(output, self)
-        pickler.dump(batch)
-        self._structure, self._has_repeats = output.getvalue(), pickler.has_repeats
-        self._is_simple = pickler.is_simple and not pickler.has_repeats
+    def _add_views(self, piece: int, start: int, views: Views) -> None:
+        for index, view in views.items():
+            offset = view.storage_offset() - start // view.itemsize
+            self._items[index] = piece, view.dtype, tuple(view.shape), view.stride(), offset
 
-    def _publish(self, address: int, size: int) -> Token:
+    def _note_part(self, index: int, thing: Tensor | torch.UntypedStorage) -> None:
+        """Its piece comes later. Only its storage is kept."""
+        self._items[index] = 0, None, None, None, None
+        if isinstance(thing, Tensor):
+            self._add_views(0, 0, {index: thing})
+            thing = thing.untyped_storage()
+        self._storages.setdefault(storage_id(thing), (thing, []))[1].append(index)
+
+    def _add_storage(self, storage: torch.UntypedStorage, indexes: list[int]) -> None:
+        """Whole, as the stock loader sends it; but a data set is not copied for each row."""
+        items = {index: self._items[index][1:] for index in indexes}
+        size = storage.nbytes()
+        shown = sum(
+            math.prod(shape) * dtype.itemsize if dtype else size
+            for dtype, shape, *_ in items.values()
+        )
+        if handles.is_shared(storage):
+            piece = self._add_handle(storage)
+        elif _is_worth_copying(size, shown) or _is_the_batchs_own(storage):
+            piece = self._add_piece(storage.data_ptr(), size, may_pin=False)
+        else:
+            views = {index: storages.tensor_on(storage, *item) for index, item in items.items()}
+            self._add_stretches(storage, views)
+            return
+        self._items.update({index: (piece, *item) for index, item in items.items()})
+
+    def _add_stretches(self, storage: torch.UntypedStorage, views: Views) -> None:
+        for start, end, group in stretches(views):
+            if _is_worth_copying(end - start, sum(view.nbytes for view in group.values())):
+                piece = self._add_piece(storage.data_ptr() + start, end - start, may_pin=False)
+                self._add_views(piece, start, group)
+            elif are_disjoint(group):  # such as a table's columns
+                for index, view in group.items():
+                    self._add_dense(index, view, is_direct=False)
+            else:
+                self._add_views(self._add_handle(storage), 0, group)
+
+    def add_batch(self, batch: Any, *, pins: bool, moves: bool) -> None:
+        pickled = Pickled(batch)
+        self._structure = pickled.structure
+        survey = (
+            Survey(batch, pickled.references, pickled.plain_data, moves=moves) if pins else None
+        )
+        for index, thing in enumerate(pickled.items):
+            if survey and id(thing) in survey.direct:
+                self._add_dense(index, thing, is_direct=True)
+            elif handles.is_handle(thing):
+                self._items[index] = self._add_handle(thing), None, None, None, None
+            elif isinstance(thing, Tensor | torch.UntypedStorage):
+                self._note_part(index, thing)
+            else:
+                self._add_array(index, thing)
+        if survey:
+            self._is_simple = survey.is_simple and not (self._storages or self._handles)
+            if self._storages and survey.first_left:
+                how = "moved" if moves else "pinned by PyTorch"
+                self._why_slow = f"{survey.first_left} is {how} from ordinary memory"
+
+    def _publish(self, address: int, size: int, *, may_pin: bool) -> Token:
         """A block that the collate_fn has kept a tensor in stays the worker's, and a copy goes."""
         if not (token := self._producer.publish(address)):
             self.copied_bytes += size
-            token = self._producer.publish(self._copy(address, size))
+            token = self._producer.publish(self._copy(address, size, may_pin=may_pin))
         assert token
         return token
 
     def finish(self) -> Ticket:
-        """Call it once the batch is gone."""
-        self.copied_bytes = sum(self._unused.values())
-        contents = Contents([], self._items, self._is_simple, self._has_repeats)
+        """Call it once the batch and its samples are gone."""
+        while self._storages:
+            self._add_storage(*self._storages.popitem()[1])
+        self.copied_bytes = sum(size for size, _ in self._unused.values())
+        items = [self._items[index] for index in range(len(self._items))]
+        contents = Contents(
+            [], items, handles.dumps(self._handles), self._is_simple, self._why_slow
+        )
         parts: list[tuple[int, bytes]] = []
         end = ALIGNMENT
-        for data, size in self._pieces:
+        for data, size, may_pin in self._pieces:
             if isinstance(data, bytes):
                 contents.pieces.append((end, size))
                 parts.append((end, data))
                 end += size + -size % ALIGNMENT
             else:
-                contents.pieces.append((self._publish(data, size), size))
+                token = None if data is None else self._publish(data, size, may_pin=may_pin)
+                contents.pieces.append((token, size))
         listed = pickle.dumps(tuple(contents))
         start = end + len(listed)
         parts += (0, HEADER.pack(end, start)), (end, listed), (start, self._structure)
         size = start + len(self._structure)
-        address = self._producer.take(size).address  # dropped, so that it can be published
+        address = self._producer.take(size, may_pin=True).address  # dropped, so it can be published
         copies = [
             n for at, data in parts for n in (address + at, _native.address_of(data), len(data))
         ]
         _native.copy_pieces(packed_words(copies))
-        return Ticket(*self._publish(address, size))
+        return Ticket(self._publish(address, size, may_pin=True), bool(self._handles))

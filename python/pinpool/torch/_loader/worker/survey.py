@@ -1,0 +1,116 @@
+"""Which of a batch's tensors can be made where they belong, with no way for a program to tell.
+
+That is so if pinning or moving is sure to replace the tensor by a copy, and nothing else in the
+batch refers to it. Anything in doubt is left to PyTorch's own code, or to the object's.
+"""
+
+import dataclasses
+import sys
+from collections import OrderedDict, UserDict, defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pinpool.torch._compat.libraries import is_transformers_dict
+from pinpool.torch._memory import layout
+from pinpool.torch._transfer.walk import ATOMS
+
+_SCALARS = ATOMS - {range}  # which pinning makes a list
+_OWN_CODE = "to", "pin_memory", "__setstate__", "__setattr__", "__getattr__", "__reduce__"
+_SUBCLASS_CODE = *_OWN_CODE, "__reduce_ex__"
+
+
+def _inherits(kind: type, base: type) -> bool:
+    return all(getattr(kind, name, None) is getattr(base, name, None) for name in _SUBCLASS_CODE)
+
+
+@cache
+def _is_plain_sequence(kind: type) -> bool:
+    is_named_tuple = kind.__bases__ == (tuple,) and "_fields" in vars(kind)
+    return kind in (list, tuple, deque) or (is_named_tuple and _inherits(kind, tuple))
+
+
+@cache
+def _is_plain_dataclass(kind: Any) -> bool:
+    is_record = dataclasses.is_dataclass(kind) and not issubclass(kind, Mapping | Sequence)  # type: ignore[arg-type]
+    return is_record and not hasattr(kind, "__slots__") and _inherits(kind, object)
+
+
+def _holds_no_tensor(thing: Any) -> bool:
+    if isinstance(thing, type | FunctionType | BuiltinFunctionType | torch.dtype | torch.Size):
+        return not hasattr(thing, "pin_memory")
+    numpy = sys.modules.get("numpy")
+    if numpy and (type(thing) is numpy.ndarray or isinstance(thing, numpy.number | numpy.bool_)):
+        return not thing.dtype.hasobject
+    return False
+
+
+class Survey:
+    """moves: the batch goes to a GPU, and otherwise it is pinned.
+
+    references has the number of references to each object in the batch's pickle, and plain_data the
+    data of the subclasses that have no other state; both by id.
+    """
+
+    def __init__(
+        self, batch: Any, references: dict[int, int], plain_data: dict[int, Tensor], *, moves: bool
+    ) -> None:
+        self.direct: set[int] = set()  # the ids of plain tensors
+        self.is_simple = True
+        self.first_left: str | None = None  # what the first part is that others must pin or move
+        self._references, self._plain_data, self._moves = references, plain_data, moves
+        things = [batch]
+        while things:
+            if type(thing := things.pop()) not in _SCALARS:
+                contents = [*self._look_at(thing)]
+                if not _SCALARS.issuperset(map(type, contents)):
+                    things += reversed(contents)
+
+    def _look_at(self, thing: Any) -> Iterable[Any]:
+        """Gives the contents of a container that is understood."""
+        kind: type = type(thing)
+        if self._references.get(id(thing), 1) > 1 and not _holds_no_tensor(thing):
+            return self._leave(thing, f"an object of type {kind.__name__} that occurs twice")
+        if isinstance(thing, Tensor):
+            return self._look_at_tensor(thing)
+        if kind in (dict, OrderedDict, defaultdict):
+            return thing.values()  # type: ignore[no-any-return]
+        if _is_plain_sequence(kind):
+            return thing  # type: ignore[no-any-return]
+        if kind is UserDict:
+            return [thing.data]
+        if self._moves and _is_plain_dataclass(kind):
+            return [*vars(thing).values()]
+        if is_transformers_dict(kind) and self._references.get(id(thing.data)) == 1:
+            self.is_simple = False
+            return [value for value in thing.data.values() if isinstance(value, Tensor)]
+        if _holds_no_tensor(thing):
+            return ()
+        return self._leave(thing, f"an object of type {kind.__name__}")
+
+    def _look_at_tensor(self, tensor: Tensor) -> Iterable[Any]:
+        plain: Tensor | None = tensor
+        if (kind := type(tensor)) is not Tensor:
+            self.is_simple = False
+            keeps_type = _inherits(kind, Tensor) and torch.overrides.has_torch_function([tensor])
+            plain = self._plain_data.get(id(tensor)) if keeps_type else None
+        if plain is None or not layout.has_plain_data(plain):
+            return self._leave(tensor, f"a {kind.__name__} that has more to it than its bytes")
+        # Pinning keeps a view's gaps and overlaps. A move closes them, which can take more room.
+        if not (layout.is_dense(plain) or (self._moves and plain.nbytes <= layout.span(plain))):
+            return self._leave(tensor, "a view with gaps or overlaps")
+        self.direct.add(id(plain))
+        return ()
+
+    def _leave(self, thing: Any, what: str) -> Iterable[Any]:
+        self.is_simple = False
+        kind = type(thing)
+        is_entered = hasattr(kind, "pin_memory") or issubclass(kind, Mapping | Sequence)
+        is_moved = self._moves and (hasattr(kind, "to") or dataclasses.is_dataclass(kind))
+        if (is_entered or is_moved) and kind is not range:
+            self.first_left = self.first_left or what
+        return ()
