@@ -20,6 +20,13 @@ class Tagged(torch.Tensor):
     pass
 
 
+class Unwrapping(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), keywords=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*arguments, **keywords or {})
+
+
 class Opaque:
     def __init__(self, first, second):
         self.first, self.second = first, second
@@ -158,6 +165,7 @@ class Maker:
         ways += [lambda: self.view(self.table)] * 2
         ways += [
             lambda: self.fresh().as_subclass(Tagged),
+            lambda: self.fresh().as_subclass(Unwrapping),
             self.noted_subclass,
             lambda: torch.nn.Parameter(self.fresh().bool().float()),
             lambda: self.fresh().bool().float().requires_grad_(),
@@ -176,7 +184,14 @@ class Maker:
 
     def leaf(self):
         if self.is_odd():
-            others = [range(3), pathlib.Path("a"), torch.Size([2]), {1}, *self.earlier[-3:]]
+            others = [
+                range(3),
+                pathlib.Path("a"),
+                torch.Size([2]),
+                {1},
+                [*range(20)],
+                *self.earlier[-3:],
+            ]
             return self.odd_tensor() if self.numbers.random() < 0.7 else self.numbers.choice(others)
         if self.numbers.random() < 0.7:
             return self.fresh()

@@ -77,6 +77,7 @@ def test_a_resume_that_clears_the_loaders_mark_skips_only_once(monkeypatch):
         (dataloader._MultiProcessingDataLoaderIter, "__init__", "_MultiProcessingDataLoaderIter"),
         (dataloader._MultiProcessingDataLoaderIter, "_next_data", "_MultiProcessingDataLoaderIter"),
         (_utils.fetch._MapDatasetFetcher, "fetch", "_MapDatasetFetcher"),
+        (torch.Tensor, "pin_memory", "Tensor.pin_memory"),
         (_utils.pin_memory, "pin_memory", "PyTorch's pin_memory"),
     ],
 )

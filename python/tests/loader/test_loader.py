@@ -116,7 +116,11 @@ def test_samples_that_nothing_keeps_alive_are_refused(kind):
 
 @pytest.mark.parametrize(
     ("method", "mode"),
-    [("spawn", {}), ("spawn", {"device": "cuda"}), ("forkserver", {"pin_memory": True})],
+    [
+        pytest.param("spawn", {}, marks=pytest.mark.long),
+        pytest.param("spawn", {"device": "cuda"}, marks=pytest.mark.long),
+        ("forkserver", {"pin_memory": True}),
+    ],
 )
 @pytest.mark.slow
 def test_workers_that_are_not_forks_give_the_same(method, mode):

@@ -153,6 +153,16 @@ def test_what_a_collate_fn_keeps_or_drops_does_not_stay_in_the_channel(collate_f
     assert samples.channel_of(loader).stats().total_blocks == 40 * blocks_each + 1
 
 
+def test_a_collate_fns_temporaries_do_not_pile_up():
+    def collate(rows):
+        before = shared_bytes()
+        return [data.default_collate(rows).sum() for _ in range(20)], shared_bytes() - before
+
+    loader = DataLoader(Filled([4 * MIB]), num_workers=1, collate_fn=collate, channel_size=MIB << 8)
+    [(_, growth)] = loader
+    assert 4 * MIB <= growth < 20 * MIB
+
+
 @pytest.mark.parametrize("mode", PINNING)
 @pytest.mark.shim
 def test_channel_size_caps_what_a_deep_prefetch_pins(mode):

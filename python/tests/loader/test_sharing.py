@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -42,6 +43,35 @@ def test_memory_that_is_shared_by_name_stays_shared_and_kept_batches_spare_descr
             batch.content += 1
         assert visits == 3
     """)
+
+
+class Lease:
+    """Its memory goes back to a pool when it is dropped."""
+
+    def __init__(self, memory):
+        self.memory = memory
+        memory[:] = 1
+        self.content = torch.from_numpy(memory)[1:]
+
+    def __getstate__(self):
+        return {"content": self.content, "memory": np.empty(0)}
+
+    def __del__(self):
+        self.memory[:] = -1
+
+
+@pytest.mark.parametrize("length", [9, MIB])
+def test_an_arrays_bytes_are_read_while_its_batch_lives(mode, length):
+    assert first_of(DataLoader, lambda _: Lease(np.empty(length)), **mode).eq(1).all()
+
+
+@pytest.mark.parametrize("is_refilled", [False, True])
+def test_a_table_that_comes_with_each_batch_is_not_copied_for_each(mode, is_refilled):
+    table = torch.zeros(MIB)
+    rows = Made(lambda index: Opaque(table.fill_(index) if is_refilled else table), 6)
+    kept = [batch.content for batch in DataLoader(rows, None, num_workers=1, **mode)]
+    assert [each[0].item() for each in kept] == [index * is_refilled for index in range(6)]
+    assert len({each.data_ptr() for each in kept}) == (6 if is_refilled else 2)
 
 
 def test_a_mapped_file_arrives_as_a_copy(tmp_path):

@@ -8,36 +8,11 @@ import pytest
 import torch
 
 import samples
-from pinpool.torch._loader.receive import pinning
 from pinpool.torch._transfer import walk
 
 
-def convert_leaves(batch, convert, is_ours=False):
-    return walk.convert_leaves(batch, walk.moves_itself, convert, is_ours=is_ours)
-
-
-class Encoding(collections.UserDict):
-    def to(self, device):
-        return self
-
-
-class Pins:
-    def __init__(self, items):
-        self.first, self.second = items.values()
-        self.itself = self
-
-    def pin_memory(self):
-        return {"first": self.first.pin_memory(), "second": self.second.pin_memory()}
-
-
-@pytest.mark.parametrize("container", [dict, Encoding, Pins])
-def test_pinning_parts_a_tensor_that_occurs_twice(container):
-    tensor = torch.ones(3).pin_memory()
-    batch = container({"first": tensor, "second": tensor})
-    first, second = pinning.pin(pinning.clone_duplicates(batch), is_ours=True).values()
-    assert first is tensor
-    first.zero_()
-    assert second.eq(1).all()
+def convert_leaves(batch, convert):
+    return walk.convert_leaves(batch, walk.moves_itself, convert)
 
 
 def test_every_container_keeps_its_type():
@@ -150,11 +125,10 @@ class Noted(collections.UserDict):
     pass
 
 
-@pytest.mark.parametrize("is_ours", [False, True])
-def test_a_mappings_attributes_are_converted_and_share_its_items_results(is_ours):
+def test_a_mappings_attributes_are_converted_and_share_its_items_results():
     sample = Noted(value=torch.tensor(1))
     sample.same, sample.other, sample.itself = sample["value"], [torch.tensor(5)], sample
-    converted = convert_leaves(sample, lambda leaf: leaf + 1, is_ours)
+    converted = convert_leaves(sample, lambda leaf: leaf + 1)
     assert converted.same is converted["value"] and converted.itself is converted
     assert (converted.same, converted.other) == (2, [6])
-    assert converted is sample if is_ours else (sample.same, sample["value"]) == (1, 1)
+    assert (sample.same, sample["value"]) == (1, 1)

@@ -32,7 +32,7 @@ _CUDA_NAMES = """
 _METHODS = "_next_data _reset _shutdown_workers _try_get_data _try_put_index"
 _FIELDS = """
     _collate_fn _in_order _index_queues _num_workers _pin_memory _prefetch_factor _shutdown
-    _workers _workers_status
+    _timeout _workers _workers_status
 """
 _ARGUMENTS = """
     dataset batch_size shuffle sampler batch_sampler num_workers collate_fn pin_memory drop_last

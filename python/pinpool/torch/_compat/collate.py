@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,12 +16,17 @@ Stack = Callable[[Sequence[Tensor]], Tensor | None]
 _stock: Any = getattr(getattr(data, "_utils", None), "collate", None)
 
 
-def is_stock(collate: object) -> bool:
+def _is_stocks(function: object) -> bool:
+    """A wrapper can copy a function's name and module, but not its globals."""
+    return type(function) is FunctionType and function.__globals__ is vars(_stock)
+
+
+def is_stock(collate: Any) -> bool:
     """Whether it is default_collate, with its own functions for tensors and what holds them."""
     kinds = (dict, list, tuple, Tensor, getattr(sys.modules.get("numpy"), "ndarray", Tensor))
-    return collate is data.default_collate and all(
-        getattr(function, "__module__", None) == _stock.__name__
-        or not any(issubclass(kind, registered) for kind in kinds)
+    is_default = _is_stocks(collate) and collate.__name__ == "default_collate"
+    return is_default and all(
+        _is_stocks(function) or not any(issubclass(kind, registered) for kind in kinds)
         for registered, function in _stock.default_collate_fn_map.items()
     )
 

@@ -1,8 +1,10 @@
 """Whether a program has changed a part of the stock loader that the fast path would go around."""
 
+import io
 import sys
 from collections.abc import Iterator
 from multiprocessing import context
+from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
 from typing import Any
 
@@ -32,6 +34,8 @@ def _parts(backend: LoaderBackend, *, has_workers: bool) -> Iterator[tuple[str, 
     yield name, getattr(sys.modules[backend.loader.__module__], name, None)
     for module, _, name in (part.partition(".") for part in _PARTS.split()):
         yield name, getattr(getattr(getattr(data, "_utils", None), module, None), name, None)
+    yield "Tensor.pin_memory", vars(torch.Tensor).get("pin_memory")
+    yield "reducer of tensors", ForkingPickler(io.BytesIO()).dispatch_table.get(torch.Tensor)
 
 
 def _is_stock_part(backend: LoaderBackend, part: Any) -> bool:

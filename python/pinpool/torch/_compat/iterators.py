@@ -37,7 +37,7 @@ class Receiver(Protocol):
     def end_epoch(self) -> None: ...
     def note_wait(self, seconds: float) -> None: ...
     def note_arrival(self, message: Any) -> None: ...
-    def next_batch(self, iterator: Any) -> Any: ...
+    def next_batch(self, iterator: Any, timeout: float) -> Any: ...
     def discard(self, pids: list[int]) -> None: ...
 
 
@@ -136,7 +136,7 @@ class _MultiProcess(_Stock):  # type: ignore[misc]
 
     @uncompiled
     def _next_data(self) -> Any:
-        return self._receiver.next_batch(self)
+        return self._receiver.next_batch(self, self._timeout)
 
     def next_result(self) -> Any:
         """What the stock iterator would give as its next batch."""
@@ -151,10 +151,10 @@ class _MultiProcess(_Stock):  # type: ignore[misc]
         self._was_interrupted = False
         return result
 
-    def peek_result(self, arrived: dict[int, Any]) -> Any:
-        """Gives a tuple with the next result, if it has come. arrived has the queue's, by task."""
-        turn: Any = next(iter(self._task_info if self._in_order else arrived), None)
-        return self._task_info.get(turn), arrived.get(turn)
+    def peek_results(self, arrived: dict[int, Any]) -> list[Any]:
+        """A tuple for each task in turn, with its result if that has come. arrived is by task."""
+        turns = self._task_info if self._in_order else arrived
+        return [(self._task_info.get(turn), arrived.get(turn)) for turn in turns]
 
     def _repair(self) -> None:
         """An exception may have come between any two lines of the stock iterator's bookkeeping."""

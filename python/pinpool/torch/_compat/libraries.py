@@ -48,6 +48,12 @@ def with_timms_zeros_placed(collate: Any, place: Callable[[Tensor], Tensor | Non
     return ours if is_function else MethodType(ours, collate)
 
 
+def converts_as_tensor_does(kind: Any) -> bool:
+    """Whether a subclass's pin_memory and to give one type, whether or not they must copy."""
+    home = getattr(kind.__torch_function__, "__module__", None)
+    return home in (Tensor.__torch_function__.__module__, "torchvision.tv_tensors._tv_tensor")
+
+
 @cache
 def is_transformers_dict(kind: type) -> bool:
     """Whether it is BatchEncoding or BatchFeature, and still treats its tensors as a dict does."""

@@ -41,6 +41,11 @@ def has_tensors(storage: torch.UntypedStorage) -> bool:
     return bool(torch._C._storage_Use_Count(storage_id(storage)) > 1)
 
 
+def version_of(tensor: Tensor) -> int | None:
+    """It grows with each write. An inference tensor has none."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def plain_view(tensor: Tensor) -> Tensor:
     with torch._C.DisableTorchFunctionSubclass():
         return tensor.as_subclass(Tensor)

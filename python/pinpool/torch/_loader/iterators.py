@@ -70,6 +70,7 @@ class _Receiver:
         self._state, self._channel = state, channel
         self._destination, self._make_destination = destination, make
         self._early: dict[Ticket, ReceivedBatch] = {}  # those that were begun before their turn
+        self._due: ReceivedBatch | None = None  # an exception has ended the wait for its pinning
 
     def queues(self) -> Iterator[Any]:
         """The first that the stock iterator asks for is for results."""
@@ -81,9 +82,13 @@ class _Receiver:
             self._destination = self._make_destination(loader)
         self._state.begin_epoch(under_way)
 
-    def end_epoch(self) -> None:
+    def _drop_batches(self) -> None:
         self._destination.pin_thread.stop()
         self._early.clear()
+        self._due = None
+
+    def end_epoch(self) -> None:
+        self._drop_batches()
         self._state.end_epoch()
 
     def note_wait(self, seconds: float) -> None:
@@ -101,24 +106,30 @@ class _Receiver:
                 self._open(ticket).claim()
 
     def discard(self, pids: list[int]) -> None:
-        self._destination.pin_thread.stop()
-        self._early.clear()
+        self._drop_batches()
         for pid in pids:
             _native.discard(self._channel, pid)
 
-    def next_batch(self, iterator: Any) -> Any:
-        destination = self._destination
-        self._state.counters.gpu_wait_seconds += destination.pace()
+    def _take_next(self, iterator: Any) -> ReceivedBatch:
+        self._state.counters.gpu_wait_seconds += self._destination.pace()
         ticket = iterator.next_result()
-        received = self._early.pop(ticket, None) or ReceivedBatch(
-            self._channel, ticket, destination
-        )
+        received = self._open(ticket)
+        del self._early[ticket]
+        received.start()
+        return received
+
+    def next_batch(self, iterator: Any, timeout: float) -> Any:
+        received = self._due = self._due or self._take_next(iterator)
+        if received.job and not received.job.wait(timeout or None):
+            raise RuntimeError(f"DataLoader timed out after {timeout} seconds")
+        self._due = None
         batch = received.finish()
         self._state.count(received.nbytes, self._why_slow(received))
-        gains_by_prefetch = destination.uploader or received.job
+        is_short_of_room = received.was_moved or received.why_unpinned
+        pins_aside = received.job is not None
         del received
-        if gains_by_prefetch:
-            self._prefetch(iterator)
+        if self._destination.uploader or pins_aside:
+            self._prefetch(iterator, None if pins_aside and not is_short_of_room else 1)
         return batch
 
     def _why_slow(self, received: ReceivedBatch) -> str | None:
@@ -135,9 +146,10 @@ class _Receiver:
             return "the budget or channel_size is too small for the prefetch"
         return received.why_slow
 
-    def _prefetch(self, iterator: Any) -> None:
-        """Starts the next batch's copy if it is here, and leaves the sampler where it is."""
-        if ticket := ticket_in(iterator.peek_result(self.results.peek())):
+    def _prefetch(self, iterator: Any, most: int | None) -> None:
+        """Begins the next batches if they are here, and leaves the sampler where it is."""
+        results = iterator.peek_results(self.results.peek())[:most]
+        for ticket in filter(None, map(ticket_in, results)):
             with suppress(Error, torch.OutOfMemoryError):  # it comes again in that batch's turn
                 self._open(ticket).start()
 

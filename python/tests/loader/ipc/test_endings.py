@@ -8,6 +8,7 @@ import random
 import signal
 import threading
 import time
+from multiprocessing.util import Finalize
 from pathlib import Path
 
 import pytest
@@ -294,6 +295,18 @@ def test_an_exception_just_after_the_end_of_a_workers_data_does_not_lose_that(mo
     with pytest.raises(PreemptedError):
         seen.extend(batches)
     assert len([*seen, *batches]) == 2
+
+
+@pytest.mark.long
+@pytest.mark.listening
+def test_in_an_orderly_end_a_worker_has_as_long_as_the_stock_loaders():
+    ended = torch.zeros(2).share_memory_()
+
+    def start(worker):
+        Finalize(None, lambda: (time.sleep(6.5), ended[worker].add_(1)), exitpriority=0)
+
+    assert len(list(DataLoader(range(2), num_workers=2, worker_init_fn=start))) == 2
+    assert ended.tolist() == [1, 1]
 
 
 def test_forks_beside_a_kept_batch_leave_no_descriptors():

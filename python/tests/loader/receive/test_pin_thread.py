@@ -38,9 +38,9 @@ def threads():
 
 def test_the_next_batch_is_pinned_before_it_is_asked_for_and_the_thread_ends(threads):
     batches = iter(loader_of(Noting, 3))
-    eventually(lambda: len(batches._receiver.results.peek()) == 2)
+    eventually(lambda: batches._data_queue.qsize() == 2)
     assert next(batches).content == 0
-    eventually(lambda: len(threads) == 2)
+    eventually(lambda: len(threads) >= 2)
     assert [batch.content for batch in batches] == [1, 2]
     assert len({*threads}) == 1 and not threads[0].is_alive()
 
@@ -52,6 +52,25 @@ def test_an_error_in_pinning_comes_in_its_batchs_turn(threads, raised, seen):
     with pytest.raises(seen, match=r"(?s)in pin memory thread.*mine"):
         next(batches)
     assert [batch.content for batch in batches] == [2]
+
+
+class Gated(kinds.Opaque):
+    gate = threading.Event()
+
+    def pin_memory(self):
+        assert Gated.gate.wait(60)
+        return self
+
+
+def test_a_timeout_covers_pinning_and_loses_no_batch():
+    Gated.gate.clear()
+    batches = iter(loader_of(Gated, 2, pin_memory=True, timeout=0.5))
+    eventually(lambda: not batches._data_queue.empty())
+    with pytest.raises(RuntimeError, match="timed out"):
+        next(batches)
+    Gated.gate.set()
+    eventually(lambda: batches._receiver._due.job.wait(0) and not batches._data_queue.empty())
+    assert [batch.content for batch in batches] == [0, 1]
 
 
 @pytest.mark.listening

@@ -1,6 +1,8 @@
 """Every kind of batch arrives as the stock loader's does, and with no wait for the GPU."""
 
 import collections
+import dataclasses
+import functools
 import gc
 import time
 import types
@@ -179,6 +181,28 @@ def test_a_sample_that_a_cache_refers_to_weakly_stays_on_the_host():
     cache = weakref.ref(sample)
     assert next(iter(DataLoader([sample], None, collate_fn=lambda x: x, device=0))).values.is_cuda
     assert cache().values.is_cpu
+
+
+class Forgetful(kinds.Derived):
+    def __getstate__(self):
+        return {"values": self.values}
+
+
+def test_what_a_pickle_leaves_out_is_not_looked_at():
+    def collate(_):
+        batch = dataclasses.dataclass(Forgetful)(kinds.small())
+        batch.mask = [batch]
+        return batch
+
+    assert first_of(DataLoader, collate, 1, device="cuda", timeout=60).values.is_cuda
+
+
+@pytest.mark.parametrize("mode", [{"pin_memory": True}, {"device": "cuda"}])
+def test_a_wrapper_that_has_the_name_of_pytorchs_collate_function_runs(mode, monkeypatch):
+    stock = data._utils.collate
+    marked = functools.wraps(stock.collate_tensor_fn)(lambda rows, **_: "mine")
+    monkeypatch.setitem(stock.default_collate_fn_map, torch.Tensor, marked)
+    assert [*DataLoader([torch.ones(2 * MIB)], **mode)] == ["mine"]
 
 
 class Unreadable(collections.abc.Sequence):

@@ -77,7 +77,10 @@ class Producer(_native.Handle):
         self._dropped.remove(address)
         return _native.publish(self, address)
 
-    def give_back_dropped(self) -> None:
-        while self._dropped:
+    def give_back_dropped(self) -> list[int]:
+        """Gives their addresses."""
+        addresses = [self._dropped.pop() for _ in range(len(self._dropped))]
+        for address in addresses:
             with suppress(Error):  # the channel is gone
-                _native.give_back(self, self._dropped.pop())
+                _native.give_back(self, address)
+        return addresses

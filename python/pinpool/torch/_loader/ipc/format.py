@@ -1,7 +1,8 @@
 """A batch in the channel: a block for each large piece of data, and one *pack* for the rest.
 
 The pack holds a header, the small pieces, and two pickles: the Contents, and the batch's structure,
-in which a number stands for each of the contents' items. A ticket names the pack.
+in which a number stands for each of the contents' items, and a pickle for each long list of
+plain values. A ticket names the pack.
 
 A *direct* tensor is made where it belongs, in pinned memory or on the GPU. All others arrive as the
 stock loader's workers send them. A *handle* is what must not be copied, such as shared memory.

@@ -1,13 +1,16 @@
 """What PyTorch's own code passes between processes, because a copy would not be the same."""
 
+import os
 import pickle
 import resource
+import shutil
 import socket
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
 from pinpool.torch._compat.tensors import shared_descriptor
 
@@ -18,6 +21,13 @@ def is_shared(storage: torch.UntypedStorage) -> bool:
         return False
     by_name = torch.multiprocessing.get_sharing_strategy() == "file_system"
     return by_name or shared_descriptor(storage) is not None
+
+
+def can_share(storage: torch.UntypedStorage) -> bool:
+    """Whether /dev/shm has ample room for it in every worker."""
+    worker = get_worker_info()
+    needed = 2 * storage.nbytes() * (worker.num_workers if worker else 1)
+    return os.access("/dev/shm", os.W_OK) and needed < shutil.disk_usage("/dev/shm").free
 
 
 def is_handle(thing: Any) -> bool:

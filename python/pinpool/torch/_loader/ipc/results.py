@@ -16,6 +16,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -63,11 +64,18 @@ def _packets(message: Any) -> Iterator[bytes]:
         yield _HEADER.pack(end >= len(view), os.getpid(), number, *label) + view[start:end]
 
 
+def _is_running(pid: int) -> bool:
+    with suppress(OSError):
+        return not Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"Z")
+    return False
+
+
 class Results:
     def __init__(self) -> None:
         reading, writing = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._reading: socket.socket | None = reading
         self._writing = writing
+        self._trainer = os.getpid()
         self._arrived: deque[bytes] = deque()
         self._parts: dict[int, dict[int, bytes]] = {}  # by sender, and by number
         self._last: Any = None
@@ -75,7 +83,7 @@ class Results:
         _open.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_reading": None, "_writing": self._writing}
+        return {"_reading": None, "_writing": self._writing, "_trainer": self._trainer}
 
     # A worker's calls.
 
@@ -100,6 +108,8 @@ class Results:
         def watch() -> None:
             self.hangs_up_within(None)
             time.sleep(_GRACE_SECONDS)
+            while _is_running(self._trainer):  # which then ends its workers itself
+                time.sleep(0.1)
             os._exit(0)
 
         threading.Thread(target=watch, name="pinpool-watch", daemon=True).start()
@@ -149,6 +159,13 @@ class Results:
             pass
         headers = map(_HEADER.unpack_from, self._arrived)
         return {task: Ticket((one, two), has) for *_, task, one, two, has in headers if task >= 0}
+
+    def qsize(self) -> int:
+        """The batches that are ready. Programs ask, to see whether they have enough workers."""
+        return len(self.peek()) if self._reading else 0
+
+    def empty(self) -> bool:
+        return not self.qsize()
 
     def set(self) -> None:
         if self._reading:

@@ -6,32 +6,48 @@ So that code runs beside the training step, on one processor, and outside the lo
 import threading
 import weakref
 from collections.abc import Callable
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import torch
 
 from pinpool.torch._compat.tensors import wrap_error
 
+_PATIENCE_SECONDS = 5  # for a job at the end, as PyTorch gives a worker
+
 
 class Job:
     def __init__(self, work: Callable[[], Any], gpu: int) -> None:
         self._work, self._gpu = [work], gpu
-        self._outcome: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
+        self._outcome: list[tuple[Any, Any]] = []
+        self._ended: SimpleQueue[None] = SimpleQueue()
 
     def run(self) -> None:
         """It lets go of the work first, since that may be all that holds a block."""
         try:
             torch.cuda.set_device(self._gpu)
-            self._outcome.put((self._work.pop()(), None))
+            self._outcome.append((self._work.pop()(), None))
         except BaseException as error:
             wrapper = wrap_error(f"in pin memory thread for device {self._gpu}")
             if not isinstance(error, Exception):  # such as SystemExit
                 wrapper.exc_type = RuntimeError
-            self._outcome.put((None, wrapper))
+            self._outcome.append((None, wrapper))
+        self._ended.put(None)
+
+    def cancel(self) -> None:
+        self._work.clear()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Gives whether it has ended. It can be called again after an exception."""
+        if not self._outcome:
+            with suppress(Empty):
+                self._ended.get(timeout=seconds)
+        return bool(self._outcome)
 
     def result(self) -> Any:
-        result, error = self._outcome.get()
+        self.wait()
+        result, error = self._outcome.pop()
         if error:
             error.reraise()
         return result
@@ -47,7 +63,7 @@ def _run_all(jobs: "SimpleQueue[Job | None]") -> None:
 def _stop(jobs: "SimpleQueue[Job | None]", thread: threading.Thread) -> None:
     jobs.put(None)
     if thread.is_alive() and thread is not threading.current_thread():
-        thread.join()  # an exit would abort the process while it is inside PyTorch
+        thread.join(_PATIENCE_SECONDS)  # an exit would abort the process while it is inside PyTorch
 
 
 class PinThread:
@@ -68,5 +84,9 @@ class PinThread:
         return job
 
     def stop(self) -> None:
-        if self._stop:
+        """Nobody will ask for the jobs that have not begun."""
+        if self._stop and self._stop.alive:
+            with suppress(Empty):
+                while job := self._jobs.get_nowait():
+                    job.cancel()
             self._stop()

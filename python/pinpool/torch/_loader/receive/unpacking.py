@@ -29,6 +29,13 @@ from pinpool.torch._memory import storages
 from pinpool.torch._transfer.pinning import from_the_pool, pin_as_stock
 
 
+class _Things(dict[Any, Any]):
+    """By the items' indexes. A long list is named by its id in the worker, and its pickle."""
+
+    def __missing__(self, name: tuple[int, bytes]) -> Any:
+        return self.setdefault(name, pickle.loads(name[1]))
+
+
 class _Unpickler(pickle.Unpickler):
     persistent_load: Callable[[int], Any]
 
@@ -59,7 +66,7 @@ class ReceivedBatch:
         self._blocks: dict[Token, _native.Block] = {}
         self._structure: io.BytesIO | None = None
         self._handles: dict[int, Any] = {}  # by their pieces
-        self._things: dict[int, Any] = {}  # by the items' indexes
+        self._things = _Things()
         self._started: tuple[list[int], Started] | None = None  # with the items' indexes
 
     def claim(self) -> None:
@@ -203,7 +210,7 @@ class ReceivedBatch:
             from_the_pool(self._make_pinned)
         if len(self._things) < len(self._items):
             self._make_the_rest()
-        things, self._things, self._handles = self._things, {}, {}
+        things, self._things, self._handles = self._things, _Things(), {}
         unpickler = _Unpickler(self._structure)
         unpickler.persistent_load = things.__getitem__
         return unpickler.load()

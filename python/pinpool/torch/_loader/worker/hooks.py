@@ -15,7 +15,7 @@ from pinpool.torch._compat.iterators import Collate
 from pinpool.torch._loader.ipc.channel import Producer
 from pinpool.torch._loader.ipc.format import MIN_BLOCK_BYTES, Ticket
 from pinpool.torch._loader.ipc.results import Results, Unfinished
-from pinpool.torch._loader.worker.packing import Packing
+from pinpool.torch._loader.worker.packing import Packing, Versions
 from pinpool.torch._memory import layout, storages
 
 
@@ -31,6 +31,7 @@ class Worker:
         self._pins, self._moves = pins, moves
         self._producer: Producer | None = None
         self._packing: Packing | None = None
+        self._versions: Versions | None = None
         self._thread = 0
         self._collates_into_channel = True
         self._collates_pinned = pins
@@ -74,7 +75,8 @@ class Worker:
 
     def _collate_and_pack(self, samples: Any) -> Unfinished:
         producer = self._producer = self._producer or Producer(self._address)
-        packing = Packing(producer)
+        packing = Packing(producer, self._versions)
+        self._versions = packing.versions
         try:
             packing.add_batch(
                 self._collate_into(packing, samples), pins=self._pins, moves=self._moves

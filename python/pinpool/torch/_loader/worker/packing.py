@@ -3,13 +3,14 @@
 import math
 import pickle
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from pinpool import _native
 from pinpool._interop import packed_words
-from pinpool.torch._compat.tensors import has_tensors, storage_id
+from pinpool.torch._compat.tensors import has_tensors, storage_id, version_of
 from pinpool.torch._loader.ipc import handles
 from pinpool.torch._loader.ipc.channel import Producer, Token
 from pinpool.torch._loader.ipc.format import (
@@ -27,19 +28,23 @@ from pinpool.torch._memory import layout, storages
 
 _CHEAP_BYTES = 1 << 20  # copying these costs less than the stock loader's descriptor
 
+Versions = WeakKeyDictionary[torch.UntypedStorage, int | None]
+
 
 def _is_worth_copying(size: int, shown_bytes: int) -> bool:
     return size <= _CHEAP_BYTES + 2 * shown_bytes
 
 
-def _is_the_batchs_own(storage: torch.UntypedStorage) -> bool:
-    """Once the batch is gone. One that cannot be resized may lie on an array or a file."""
-    return not has_tensors(storage) and (storage.resizable() or storages.is_tied(storage))
+def _is_foreign(storage: torch.UntypedStorage) -> bool:
+    """Whether it may lie on an array or a file, which the batch's end may change or close."""
+    return not (storage.resizable() or storages.is_tied(storage))
 
 
 class Packing:
-    def __init__(self, producer: Producer) -> None:
-        self._producer = producer
+    def __init__(self, producer: Producer, last: Versions | None) -> None:
+        """last is the previous batch's versions."""
+        self.versions: Versions = WeakKeyDictionary()  # of the storages that are not direct
+        self._producer, self._last = producer, last or WeakKeyDictionary()
         self._unused: dict[int, tuple[int, bool]] = {}  # by address: size, and may it be pinned
         self._pieces: list[tuple[int | bytes | None, int, bool]] = []  # a block's address, or data
         self._handles: dict[int, Any] = {}
@@ -54,6 +59,8 @@ class Packing:
 
     def allocate(self, size: int, *, may_pin: bool) -> _native.Block:
         """For collating into. If the batch's data lies there, it needs no copy."""
+        for address in self._producer.give_back_dropped():  # the collate_fn's temporaries
+            self.copied_bytes += self._unused.pop(address, (0, False))[0]
         block = self._producer.take(size, may_pin=may_pin)
         self._unused[block.address] = size, may_pin
         self.allocated_bytes += size
@@ -104,8 +111,16 @@ class Packing:
         self._items[index] = 0, None, None, None, None
         if isinstance(thing, Tensor):
             self._add_views(0, 0, {index: thing})
-            thing = thing.untyped_storage()
+            version, thing = version_of(thing), thing.untyped_storage()
+            self.versions[thing] = version
         self._storages.setdefault(storage_id(thing), (thing, []))[1].append(index)
+
+    def _is_constant(self, storage: torch.UntypedStorage) -> bool:
+        """Whether it is large and comes unchanged with each batch, and so is better shared."""
+        version = self.versions.get(storage)
+        is_repeat = version is not None and version == self._last.get(storage)
+        is_large = storage.nbytes() > _CHEAP_BYTES
+        return is_repeat and is_large and storage.resizable() and handles.can_share(storage)
 
     def _add_storage(self, storage: torch.UntypedStorage, indexes: list[int]) -> None:
         """Whole, as the stock loader sends it; but a data set is not copied for each row."""
@@ -115,9 +130,11 @@ class Packing:
             math.prod(shape) * dtype.itemsize if dtype else size
             for dtype, shape, *_ in items.values()
         )
-        if handles.is_shared(storage):
+        is_kept = _is_foreign(storage) or has_tensors(storage)
+        is_shown = _is_worth_copying(size, shown)
+        if handles.is_shared(storage) or (is_kept and is_shown and self._is_constant(storage)):
             piece = self._add_handle(storage)
-        elif _is_worth_copying(size, shown) or _is_the_batchs_own(storage):
+        elif is_shown or not is_kept:
             piece = self._add_piece(storage.data_ptr(), size, may_pin=False)
         else:
             views = {index: storages.tensor_on(storage, *item) for index, item in items.items()}
@@ -127,14 +144,15 @@ class Packing:
 
     def _add_stretches(self, storage: torch.UntypedStorage, views: Views) -> None:
         for start, end, group in stretches(views):
-            if _is_worth_copying(end - start, sum(view.nbytes for view in group.values())):
-                piece = self._add_piece(storage.data_ptr() + start, end - start, may_pin=False)
-                self._add_views(piece, start, group)
-            elif are_disjoint(group):  # such as a table's columns
+            is_compact = _is_worth_copying(end - start, sum(view.nbytes for view in group.values()))
+            if not is_compact and are_disjoint(group):  # such as a table's columns
                 for index, view in group.items():
                     self._add_dense(index, view, is_direct=False)
+            elif not is_compact and handles.can_share(storage):
+                self._add_views(self._add_handle(storage.share_memory_()), 0, group)
             else:
-                self._add_views(self._add_handle(storage), 0, group)
+                piece = self._add_piece(storage.data_ptr() + start, end - start, may_pin=False)
+                self._add_views(piece, start, group)
 
     def add_batch(self, batch: Any, *, pins: bool, moves: bool) -> None:
         pickled = Pickled(batch)
@@ -156,6 +174,8 @@ class Packing:
             if self._storages and survey.first_left:
                 how = "moved" if moves else "pinned by PyTorch"
                 self._why_slow = f"{survey.first_left} is {how} from ordinary memory"
+        for key in [key for key, (storage, _) in self._storages.items() if _is_foreign(storage)]:
+            self._add_storage(*self._storages.pop(key))
 
     def _publish(self, address: int, size: int, *, may_pin: bool) -> Token:
         """A block that the collate_fn has kept a tensor in stays the worker's, and a copy goes."""
@@ -169,7 +189,7 @@ class Packing:
         """Call it once the batch and its samples are gone."""
         while self._storages:
             self._add_storage(*self._storages.popitem()[1])
-        self.copied_bytes = sum(size for size, _ in self._unused.values())
+        self.copied_bytes += sum(size for size, _ in self._unused.values())
         items = [self._items[index] for index in range(len(self._items))]
         contents = Contents(
             [], items, handles.dumps(self._handles), self._is_simple, self._why_slow

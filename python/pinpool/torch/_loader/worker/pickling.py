@@ -15,6 +15,8 @@ from pinpool.torch._loader.ipc.format import MIN_BLOCK_BYTES
 from pinpool.torch._memory.layout import has_plain_data, is_plain
 from pinpool.torch._transfer.walk import ATOMS
 
+_MIN_LONG_LIST = 16
+
 
 def _is_large_array(thing: Any) -> bool:
     """That pickling would leave as a copy does: native, and open to writes."""
@@ -32,7 +34,7 @@ def _is_large_array(thing: Any) -> bool:
 def _is_item(thing: Any) -> bool:
     if isinstance(thing, torch.UntypedStorage):
         return thing.device.type == "cpu"
-    return is_plain(thing) or _is_large_array(thing) or handles.is_handle(thing)
+    return is_plain(thing) or handles.is_handle(thing)
 
 
 class Pickled(ForkingPickler):
@@ -43,23 +45,25 @@ class Pickled(ForkingPickler):
         self.items: list[Any] = []  # in the structure, its index stands for each
         self.references: dict[int, int] = {}  # how many each object has, by its id
         self.plain_data: dict[int, Tensor] = {}  # of the subclasses that have no other state
-        self._seen: dict[int, tuple[Any, int | None]] = {}  # kept alive, so no id is used twice
+        self._seen: dict[int, tuple[Any, Any]] = {}  # kept alive, so no id is used twice
         self.dump(batch)
         self.structure = output.getvalue()
 
-    def persistent_id(self, thing: Any) -> int | None:
+    def persistent_id(self, thing: Any) -> Any:
         kind = type(thing)
         if kind in ATOMS or (kind is tuple and ATOMS.issuperset(map(type, thing))):
             return None
         if (key := id(thing)) in self._seen:
             self.references[key] += 1
             return self._seen[key][1]
-        index = None
-        if _is_item(thing):
-            index = len(self.items)
+        name: Any = None
+        if kind is list and len(thing) >= _MIN_LONG_LIST and ATOMS.issuperset(map(type, thing)):
+            name = key, pickle.dumps(thing)  # which spares each element a call of this method
+        elif _is_item(thing) or (kind not in self.dispatch_table and _is_large_array(thing)):
+            name = len(self.items)
             self.items.append(thing)
-        self._seen[key], self.references[key] = (thing, index), 1
-        return index
+        self._seen[key], self.references[key] = (thing, name), 1
+        return name
 
     def reducer_override(self, thing: Any) -> Any:
         kind: Any = type(thing)

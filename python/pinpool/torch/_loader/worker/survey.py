@@ -15,17 +15,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pinpool.torch._compat.libraries import is_transformers_dict
+from pinpool.torch._compat.libraries import converts_as_tensor_does, is_transformers_dict
 from pinpool.torch._memory import layout
 from pinpool.torch._transfer.walk import ATOMS
 
 _SCALARS = ATOMS - {range}  # which pinning makes a list
-_OWN_CODE = "to", "pin_memory", "__setstate__", "__setattr__", "__getattr__", "__reduce__"
-_SUBCLASS_CODE = *_OWN_CODE, "__reduce_ex__"
+_OWN_CODE = """
+    to pin_memory __getattr__ __setattr__ __getstate__ __setstate__ __reduce__ __reduce_ex__
+"""
 
 
+@cache
 def _inherits(kind: type, base: type) -> bool:
-    return all(getattr(kind, name, None) is getattr(base, name, None) for name in _SUBCLASS_CODE)
+    return all(getattr(kind, name, None) is getattr(base, name, None) for name in _OWN_CODE.split())
 
 
 @cache
@@ -73,7 +75,8 @@ class Survey:
     def _look_at(self, thing: Any) -> Iterable[Any]:
         """Gives the contents of a container that is understood."""
         kind: type = type(thing)
-        if self._references.get(id(thing), 1) > 1 and not _holds_no_tensor(thing):
+        references = self._references.get(id(thing), int(kind is tuple))  # of atoms, if not there
+        if references != 1 and not _holds_no_tensor(thing):
             return self._leave(thing, f"an object of type {kind.__name__} that occurs twice")
         if isinstance(thing, Tensor):
             return self._look_at_tensor(thing)
@@ -96,7 +99,7 @@ class Survey:
         plain: Tensor | None = tensor
         if (kind := type(tensor)) is not Tensor:
             self.is_simple = False
-            keeps_type = _inherits(kind, Tensor) and torch.overrides.has_torch_function([tensor])
+            keeps_type = _inherits(kind, Tensor) and converts_as_tensor_does(kind)
             plain = self._plain_data.get(id(tensor)) if keeps_type else None
         if plain is None or not layout.has_plain_data(plain):
             return self._leave(tensor, f"a {kind.__name__} that has more to it than its bytes")
