@@ -80,7 +80,7 @@ class ReceivedBatch:
             contents = Contents(*pickle.loads(view[listed:start]))
             structure = io.BytesIO(view[start:])
         self._pieces, self._items, pickled_handles, self._is_simple, self.why_slow = contents
-        tokens = [place for place, _ in self._pieces if isinstance(place, tuple)]
+        tokens = [place for place, _ in self._pieces if type(place) is tuple]
         self._channel.claim_into(self._blocks, tokens)
         self.nbytes = sum(map(len, self._blocks.values()))
         self._structure = structure
@@ -96,18 +96,18 @@ class ReceivedBatch:
             return False
         return True
 
-    def _address_of(self, place: Any) -> int:
-        return self._pack.address + place if type(place) is int else self._blocks[place].address
-
     def _make_on_gpu(
         self, items: Iterable[Item], device: torch.device
     ) -> tuple[list[Tensor], list[int]]:
         """Gives empty tensors, and the copies that will fill them."""
-        made, copies = [], []
+        made, copies, base = [], [], self._pack.address
         for piece, dtype, shape, strides, _ in items:
             place, size = self._pieces[piece]
             made.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
-            copies += [made[-1].data_ptr(), self._address_of(place), size]
+            source = (
+                base + place if isinstance(place, int) else self._blocks[cast(Token, place)].address
+            )
+            copies += [made[-1].data_ptr(), source, size]
         return made, copies
 
     def _direct_items(self, place: type) -> dict[int, Item]:
@@ -150,23 +150,25 @@ class ReceivedBatch:
         _native.make_storage(block)
         return storages.in_block(block, size, is_pinned=True)
 
-    def _make_pinned(self) -> list[Tensor]:
-        made: list[Tensor] = []
+    def _make_pinned(self) -> dict[int, Tensor]:
+        made: dict[int, Tensor] = {}
         copies: list[int] = []
-        cpu = torch.device("cpu")
+        base, pieces, cpu = self._pack.address, self._pieces, torch.device("cpu")
         for index, (piece, dtype, shape, strides, offset) in enumerate(self._items):
             if strides is None or offset is not None:
                 continue
-            place, size = self._pieces[piece]
-            if type(place) is tuple and (found := self._pinned_in_place(place, size)) is not None:
-                tensor = storages.tensor_on(found, dtype, shape, strides)
+            place, size = pieces[piece]
+            if isinstance(place, int):
+                source = base + place
+            elif (found := self._pinned_in_place(place, size)) is None:
+                source = self._blocks[cast(Token, place)].address
             else:
-                tensor = torch.empty_strided(
-                    shape, strides, dtype=dtype, device=cpu, pin_memory=True
-                )
-                copies += tensor.data_ptr(), self._address_of(place), size
-            made.append(tensor)
-            self._things[index] = tensor
+                made[index] = storages.tensor_on(found, dtype, shape, strides)
+                continue
+            made[index] = torch.empty_strided(
+                shape, strides, dtype=dtype, device=cpu, pin_memory=True
+            )
+            copies += made[index].data_ptr(), source, size
         _native.copy_pieces(packed_words(copies))
         return made
 
@@ -207,7 +209,7 @@ class ReceivedBatch:
     def _rebuild(self) -> Any:
         assert self._structure
         if self._destination.pins and not self._uploader:
-            from_the_pool(self._make_pinned)
+            self._things.update(from_the_pool(self._make_pinned))
         if len(self._things) < len(self._items):
             self._make_the_rest()
         things, self._things, self._handles = self._things, _Things(), {}
