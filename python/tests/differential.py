@@ -201,7 +201,7 @@ def observe(seed, mode, *, is_stock):
     how.update({"device": "cuda"} if mode == "device" and not is_stock else {})
     is_patched = mode == "patched" and not is_stock
     torch.manual_seed(seed)
-    seen, kept = [], []
+    seen, kept, iterators = [], [], []
     with pinpool.torch.patch_dataloader() if is_patched else contextlib.nullcontext():
         loader = kind(Streamed(rows) if is_streamed else rows, **how)
         for most in (numbers.choice([2, 99]), 99):
@@ -214,7 +214,10 @@ def observe(seed, mode, *, is_stock):
                     break
                 except (KeyError, RuntimeError) as error:
                     seen.append(f"{type(error)}: {str(error).strip().splitlines()[-1][-60:]}")
-    if workers:  # after an error, PyTorch leaves this to the garbage collector
+            iterators.append(batches)
+    for batches in iterators * (
+        workers > 0
+    ):  # after an error, PyTorch leaves this to the collector
         batches._shutdown_workers()
     rows.table += 1  # which shows in exactly the tensors that lie in it
     return seen + [line for batch in kept for line in Description(batch)]

@@ -21,7 +21,7 @@ REWRITES = {
     "a rarely used field": [("_send_idx", "_next_task")],
     "a counter": [("_tasks_outstanding", "_tasks_left")],
     "a counter's meaning": [("outstanding += 1", "outstanding += 1.01")],
-    "the flag for pinning": [("self._pin_memory", "self._pins")],
+    "the flag for pinning": [("self._pin_memory", "self._pins"), ('"_pin_memory_', '"_pins_')],
     "a method": [("_try_get_data", "_poll")],
     "the iterator's class": [("_MultiProcessingDataLoaderIter", "_WorkersIter")],
     "the hook": [("_get_iterator", "_make_iterator")],

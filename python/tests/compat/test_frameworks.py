@@ -46,7 +46,7 @@ def seen_by_ranks(command, folder):
     [
         ("accelerate", [], ["accelerate", "torchdata"]),
         long("accelerate", TORCHRUN, ["accelerate", "torchdata"]),
-        ("trainer", [], ["accelerate", "transformers"]),
+        long("trainer", [], ["accelerate", "transformers"]),
         *(long(name, [], [name]) for name in ("timm", "lightning", "torch_geometric", "torchdata")),
     ],
     ids=["accelerate", "ranks", "trainer", "timm", "lightning", "torch_geometric", "torchdata"],

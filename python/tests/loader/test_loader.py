@@ -53,6 +53,7 @@ WORKERS = {
 
 @pytest.mark.parametrize("workers", WORKERS.values(), ids=WORKERS)
 @pytest.mark.parametrize(("dataset", "arguments"), CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_batches_are_the_stock_loaders(mode, dataset, arguments, workers):
     assert_as_stock(mode, dataset, **copy.deepcopy(arguments), **workers)
 
@@ -217,6 +218,7 @@ def slow(index):
         (slow, {"num_workers": 1, "timeout": 0.01}),
     ],
 )
+@pytest.mark.slow
 def test_errors_are_the_stock_loaders_and_come_in_their_place(mode, make, arguments):
     def outcomes(loader):
         batches = iter(loader)

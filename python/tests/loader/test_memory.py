@@ -93,6 +93,7 @@ def test_a_giant_batchs_room_goes_back_and_the_usual_room_stays(mode, persistent
     assert 4 * MIB <= shared_bytes() <= 60 * MIB
 
 
+@pytest.mark.slow
 def test_loaders_that_are_used_in_turn_share_their_room(mode):
     lists = [[size * MIB] * 14 for size in (9, 4, 12, 9)]
     loaders = [DataLoader(Filled(sizes), num_workers=2, **mode) for sizes in lists]

@@ -59,6 +59,7 @@ def labels(batches):
 
 @pytest.mark.parametrize("workers", WORKERS.values(), ids=WORKERS)
 @pytest.mark.parametrize("arguments", DATA.values(), ids=DATA)
+@pytest.mark.slow
 def test_a_state_of_either_resumes_in_the_other(arguments, workers):
     def make(kind):
         own = {"device": "cuda"} if kind is Ours else {}

@@ -69,6 +69,7 @@ def meet_a_death(loader):
         (samples.dying, meet_a_death),
     ],
 )
+@pytest.mark.slow
 def test_an_early_end_leaves_nothing_behind(mode, make, end, persistent):
     eventually(lambda: not footprint()[0])  # the workers of earlier tests
     before = footprint()

@@ -201,7 +201,7 @@ def test_the_pace_follows_steps_that_are_longer_than_its_patience(monkeypatch):
 
 
 @pytest.mark.simulator(TWO_GPUS)
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.long), 1])
 @pytest.mark.parametrize("how", ["pin_memory=True", "device='cuda:1'"])
 @pytest.mark.slow
 def test_a_program_on_the_second_gpu_is_paced_there_and_gets_no_context_on_the_first(how, workers):

@@ -42,6 +42,7 @@ def collate_fn(request):
 
 
 @with_and_without_workers
+@pytest.mark.slow
 def test_a_frameworks_batch_has_the_stock_loaders_type_and_values(mode, collate_fn, workers):
     ours = first_of(DataLoader, collate_fn, workers, **mode)
     stock = first_of(data.DataLoader, collate_fn, workers, pin_memory="pin_memory" in mode)
