@@ -138,17 +138,18 @@ static void drop_pages(const struct shared_file *shared, const struct file_range
 /* Needs the lock. */
 static void remove_range(struct shared_file *shared, struct file_range *range)
 {
+    struct list *before = range->link.prev;
+    if (shared->lacks_holes && range->link.next == &shared->ranges) {
+        size_t end = 0;
+        if (before != &shared->ranges) {
+            const struct file_range *last = CONTAINER_OF(before, struct file_range, link);
+            end = last->offset + last->size;
+        }
+        if (ftruncate(shared->file, (off_t)end) == 0)
+            shared->length = end;
+    }
     list_remove(&range->link);
     free(range);
-    if (!shared->lacks_holes)
-        return;
-    size_t end = 0;
-    LIST_FOR_EACH (node, &shared->ranges) {
-        const struct file_range *taken = CONTAINER_OF(node, struct file_range, link);
-        end = taken->offset + taken->size;
-    }
-    if (end < shared->length && ftruncate(shared->file, (off_t)end) == 0)
-        shared->length = end;
 }
 
 /* The range stays in the list until its pages are gone, or they could be its next user's. */
