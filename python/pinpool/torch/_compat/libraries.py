@@ -2,7 +2,6 @@
 
 import copy
 import dis
-import weakref
 from collections import UserDict
 from collections.abc import Callable
 from functools import cache
@@ -11,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from pinpool.torch._compat.tensors import WeakStorage
 
 
 class _TorchWithZeros:
@@ -62,11 +63,11 @@ def is_transformers_dict(kind: type) -> bool:
         return False
     try:
         arrived = copy.deepcopy(kind({"x": torch.ones(1, device="cpu")}))
-        original = weakref.ref(arrived["x"].untyped_storage())
+        original = WeakStorage.to(arrived["x"].untyped_storage())
         pinned = copy.copy(arrived)  # as the stock loader pins it
         pinned.update({key: value.clone() for key, value in arrived.items()})
         moves = arrived.to(torch.device("meta"))["x"].is_meta
         del arrived
-        return moves and original() is None and not hasattr(pinned, "pin_memory")
+        return moves and original.get() is None and not hasattr(pinned, "pin_memory")
     except Exception:  # unknown code can fail in any way
         return False

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,12 +18,19 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
-def storage_if_alive(weak: Callable[[], torch.UntypedStorage | None]) -> Any:
-    """Older releases must be told that Python has a reference again."""
-    storage: Any = weak()
-    if storage is not None:
-        storage._fix_weakref()
-    return storage
+class WeakStorage(int):
+    """PyTorch's own weak pointer. In older releases Python's weak references to a storage crash."""
+
+    # It runs no Python code, in which a signal handler's exception would be lost.
+    __del__ = property(partial(partial, getattr(torch.UntypedStorage, "_free_weak_ref", int)))
+
+    @classmethod
+    def to(cls, storage: torch.UntypedStorage) -> "WeakStorage":
+        return cls(storage._weak_ref())
+
+    def get(self) -> torch.UntypedStorage | None:
+        found: torch.UntypedStorage | None = torch.UntypedStorage._new_with_weak_ptr(self)
+        return found
 
 
 def shared_descriptor(storage: torch.UntypedStorage) -> int | None:

@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain
-from weakref import WeakValueDictionary, ref
+from weakref import WeakValueDictionary
 
 import torch
 
 from pinpool import _native
-from pinpool.torch._compat.tensors import has_tensors, storage_if_alive, tensors_with_data
+from pinpool.torch._compat.tensors import WeakStorage, has_tensors, tensors_with_data
 
 
 @dataclass
@@ -24,7 +24,7 @@ class _Holder:
     storage: torch.UntypedStorage
 
 
-_watched: deque[ref[torch.UntypedStorage]] = deque()
+_watched: deque[WeakStorage] = deque()
 _holders: WeakValueDictionary[int, _Holder] = WeakValueDictionary()
 _inherited: dict[tuple[int, int], list[_Holder]] = {}  # by the epochs around a fork
 _forking = threading.local()
@@ -39,7 +39,7 @@ def freeze_gc_in_forked_children() -> None:
 def keep_for_children(*tensors: torch.Tensor) -> None:
     """For PyTorch's own pinned memory, which it would reuse while a child still reads it."""
     parts = chain.from_iterable(map(tensors_with_data, tensors))
-    if pinned := [ref(part.untyped_storage()) for part in parts if part.is_pinned()]:
+    if pinned := [WeakStorage.to(part.untyped_storage()) for part in parts if part.is_pinned()]:
         _follow_forks()
         _forget_freed(2 * len(pinned))
         _watched.extend(pinned)
@@ -52,17 +52,17 @@ def _forget_freed(count: int) -> None:
     """A live storage stays listed throughout, since any thread may fork."""
     for _ in range(min(count, len(_watched))):
         with suppress(IndexError, ValueError):  # another thread was faster
-            if storage_if_alive(oldest := _watched[0]) is not None:
+            if (oldest := _watched[0]).get() is not None:
                 _watched.append(oldest)
             _watched.remove(oldest)
 
 
-def _hold_if_in_use(weak: ref[torch.UntypedStorage]) -> _Holder | None:
+def _hold_if_in_use(weak: WeakStorage) -> _Holder | None:
     """One that only an earlier child can read would otherwise pass from each fork to the next."""
-    if holder := _holders.get(id(storage_if_alive(weak))):
+    if holder := _holders.get(id(weak.get())):
         is_in_use = has_tensors(holder.storage) or sys.getrefcount(holder.storage) > 2
         return holder if is_in_use else None
-    storage = storage_if_alive(weak)
+    storage = weak.get()
     return None if storage is None else _holders.setdefault(id(storage), _Holder(storage))
 
 

@@ -31,7 +31,7 @@ class Worker:
         self._pins, self._moves = pins, moves
         self._producer: Producer | None = None
         self._packing: Packing | None = None
-        self._versions: Versions | None = None
+        self._versions: Versions = {}
         self._thread = 0
         self._collates_into_channel = True
         self._collates_pinned = pins

@@ -3,7 +3,6 @@
 import math
 import pickle
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -28,7 +27,7 @@ from pinpool.torch._memory import layout, storages
 
 _CHEAP_BYTES = 1 << 20  # copying these costs less than the stock loader's descriptor
 
-Versions = WeakKeyDictionary[torch.UntypedStorage, int | None]
+Versions = dict[int, int | None]  # by the storages' ids
 
 
 def _is_worth_copying(size: int, shown_bytes: int) -> bool:
@@ -41,10 +40,10 @@ def _is_foreign(storage: torch.UntypedStorage) -> bool:
 
 
 class Packing:
-    def __init__(self, producer: Producer, last: Versions | None) -> None:
+    def __init__(self, producer: Producer, last: Versions) -> None:
         """last is the previous batch's versions."""
-        self.versions: Versions = WeakKeyDictionary()  # of the storages that are not direct
-        self._producer, self._last = producer, last or WeakKeyDictionary()
+        self.versions: Versions = {}  # of the storages that are not direct
+        self._producer, self._last = producer, last
         self._unused: dict[int, tuple[int, bool]] = {}  # by address: size, and may it be pinned
         self._pieces: list[tuple[int | bytes | None, int, bool]] = []  # a block's address, or data
         self._handles: dict[int, Any] = {}
@@ -112,13 +111,13 @@ class Packing:
         if isinstance(thing, Tensor):
             self._add_views(0, 0, {index: thing})
             version, thing = version_of(thing), thing.untyped_storage()
-            self.versions[thing] = version
+            self.versions[storage_id(thing)] = version
         self._storages.setdefault(storage_id(thing), (thing, []))[1].append(index)
 
     def _is_constant(self, storage: torch.UntypedStorage) -> bool:
         """Whether it is large and comes unchanged with each batch, and so is better shared."""
-        version = self.versions.get(storage)
-        is_repeat = version is not None and version == self._last.get(storage)
+        version = self.versions.get(storage_id(storage))
+        is_repeat = version is not None and version == self._last.get(storage_id(storage))
         is_large = storage.nbytes() > _CHEAP_BYTES
         return is_repeat and is_large and storage.resizable() and handles.can_share(storage)
 
