@@ -127,8 +127,10 @@ def _changes(thing):
     return is_leaf or any(map(_changes, _contents(thing)))
 
 
-def moved(thing, pin):
-    """What the manual says of device, in PyTorch's own calls."""
+def moved(thing, pin, again=None):
+    """What the manual says of device, in PyTorch's own calls. again has results, by id."""
+    if id(thing) in (again := again or {}):
+        return again[id(thing)]
     if hasattr(thing, "to"):
         return thing.to(torch.device("cuda", 0))
     if not _contents(thing):
@@ -137,13 +139,13 @@ def moved(thing, pin):
         return thing
     kind = type(thing)
     if kind in (generated.Fields, generated.Record):
-        return kind(moved(thing.first, pin), moved(thing.second, pin))
+        return kind(moved(thing.first, pin, again), moved(thing.second, pin, again))
     if not isinstance(thing, Mapping):
-        return getattr(kind, "_make", kind)([moved(part, pin) for part in thing])
-    items = {key: moved(part, pin) for key, part in thing.items()}
+        return getattr(kind, "_make", kind)([moved(part, pin, again) for part in thing])
+    items = {key: moved(part, pin, again) for key, part in thing.items()}
     made = kind(list, items) if kind is collections.defaultdict else kind(items)
     if kind is generated.Named:
-        made.attribute = moved(thing.attribute, pin)
+        made.attribute = moved(thing.attribute, pin, {id(thing["item"]): made["item"], **again})
     return made
 
 

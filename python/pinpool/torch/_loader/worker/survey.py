@@ -77,7 +77,8 @@ class Survey:
         kind: type = type(thing)
         references = self._references.get(id(thing), int(kind is tuple))  # of atoms, if not there
         if references != 1 and not _holds_no_tensor(thing):
-            return self._leave(thing, f"an object of type {kind.__name__} that occurs twice")
+            cause = " that occurs twice" if kind in (Tensor, dict, list, tuple) else ""
+            return self._leave(thing, f"an object of type {kind.__name__}{cause}")
         if isinstance(thing, Tensor):
             return self._look_at_tensor(thing)
         if kind in (dict, OrderedDict, defaultdict):
