@@ -25,7 +25,7 @@ class WeakStorage(int):
     __del__ = property(partial(partial, getattr(torch.UntypedStorage, "_free_weak_ref", int)))
 
     @classmethod
-    def to(cls, storage: torch.UntypedStorage) -> "WeakStorage":
+    def to(cls, storage: Any) -> "WeakStorage":
         return cls(storage._weak_ref())
 
     def get(self) -> torch.UntypedStorage | None:
