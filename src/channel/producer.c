@@ -50,19 +50,21 @@ static pinpool_status status_of(struct wire_reply *reply, const char *call)
     return FAIL((pinpool_status)reply->status, "%s: %s", call, reply->message);
 }
 
-static pinpool_status add_window(pinpool_producer *producer, int file, size_t offset, size_t size,
+/* part has the offset, the size and the kind. */
+static pinpool_status add_window(pinpool_producer *producer, int file, struct window part,
                                  int flags)
 {
     struct window *window = malloc(sizeof *window);
     if (!window)
         return FAIL_NO_METADATA();
-    *window = (struct window){producer->window, pp_shared_map(file, offset, size, flags), offset,
-                              size, false};
+    *window = part;
+    window->older = producer->window;
+    window->base = pp_shared_map(file, part.offset, part.size, flags);
     if (window->base == MAP_FAILED) {
         free(window);
-        return pp_refused_mapping(size);
+        return pp_refused_mapping(part.size);
     }
-    (void)madvise(window->base, size, MADV_DONTDUMP);
+    (void)madvise(window->base, part.size, MADV_DONTDUMP);
     producer->window = window;
     return PINPOOL_OK;
 }
@@ -76,13 +78,11 @@ static pinpool_status map_block(pinpool_producer *producer, size_t offset, size_
         return PINPOOL_OK;
     size_t whole = max_size(FIRST_WINDOW, round_up(2 * end, GRANULE_BYTES));
     if (pp_address_space_limit() == SIZE_MAX &&
-        add_window(producer, producer->memory, 0, whole, 0) == PINPOOL_OK)
+        add_window(producer, producer->memory, (struct window){.size = whole}, 0) == PINPOOL_OK)
         return PINPOOL_OK;
     size_t start = round_down(offset, (size_t)sysconf(_SC_PAGESIZE));
-    pinpool_status status = add_window(producer, producer->memory, start, end - start, 0);
-    if (status == PINPOOL_OK)
-        producer->window->ends_with_its_block = true;
-    return status;
+    struct window part = {.offset = start, .size = end - start, .ends_with_its_block = true};
+    return add_window(producer, producer->memory, part, 0);
 }
 
 /* Takes it off the list that link is in. */
@@ -106,7 +106,8 @@ static pinpool_status keep_memory(pinpool_producer *producer, int file,
         producer->memory = file;
         return PINPOOL_OK;
     }
-    pinpool_status status = add_window(producer, file, 0, greeting->value, MAP_POPULATE);
+    pinpool_status status =
+        add_window(producer, file, (struct window){.size = greeting->value}, MAP_POPULATE);
     close(file);
     return status;
 }
