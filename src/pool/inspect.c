@@ -5,7 +5,7 @@
 
 pinpool_status pinpool_lookup(const void *ptr, pinpool_block *block, size_t block_size)
 {
-    struct lookup seen;
+    struct lookup seen = {0};
     pinpool_status status = check_struct(block, block_size, __func__);
     if (status != PINPOOL_OK)
         return status;

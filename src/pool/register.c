@@ -143,7 +143,7 @@ static pinpool_status charge_and_pin(pinpool_pool *pool, struct registration *re
 /* A block that is not pinned is ordinary memory, if the whole range lies in it. */
 static bool meets_block(const char *address, const char *memory, size_t size)
 {
-    struct lookup seen;
+    struct lookup seen = {0};
     return map_find_live(address, &seen) && seen.block->size_class != REGISTERED_CLASS &&
            (block_device_base(seen.block) || memory < seen.base ||
             memory + size > seen.base + seen.size);

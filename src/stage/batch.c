@@ -28,7 +28,7 @@ static struct piece *direct_piece(const struct routes *routes, size_t number)
 
 static bool is_in_block(const struct piece *piece)
 {
-    struct lookup seen;
+    struct lookup seen = {0};
     return map_find_live(piece->host, &seen) &&
            piece->size <= seen.size - (size_t)(piece->host - seen.base);
 }
