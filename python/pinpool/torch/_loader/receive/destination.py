@@ -35,9 +35,9 @@ class Destination:
         """None if the channel must not pin."""
         return self._gpu() if self.uploader or (self.pins and shim.listen()) else None
 
-    def pace(self) -> float:
+    def pace(self, last_bytes: int = 0) -> float:
         """Gives the time that it waited."""
-        return self._pacer.step() if self._pacer else 0.0
+        return self._pacer.step(last_bytes) if self._pacer else 0.0
 
     def on_pin_thread(self, work: Callable[[], Any]) -> Job:
         return self.pin_thread.submit(work, self._gpu())
