@@ -46,6 +46,16 @@ static bool can_replace_withheld(const struct request *request, struct need need
            !pp_fit_find(budget->backing->heap, &need, staying, NULL);
 }
 
+/* In this order: an unpin in between takes the first hope away, and gives the plan its headroom. */
+static bool has_hope(struct request *request, const struct need *need, int64_t now)
+{
+    struct waiter *waiter = &request->waiter;
+    bool can_replace = can_replace_withheld(request, *need);
+    return pp_plan_review(&waiter->plan, request->budget->backing->heap, need, waiter->standing,
+                          now) ||
+           can_replace;
+}
+
 static bool review(struct request *request, struct standing standing, int64_t now)
 {
     struct backing *backing = request->budget->backing;
@@ -63,9 +73,12 @@ static bool review(struct request *request, struct standing standing, int64_t no
         need.spared = request->shape.size;
         need.shape.size = pp_backing_reserve_lacks(backing, request->shape.size);
     }
-    /* In this order: an unpin in between takes that hope away, and gives the plan its headroom. */
-    bool can_replace = can_replace_withheld(request, need);
-    return pp_plan_review(&waiter->plan, backing->heap, &need, standing, now) || can_replace;
+    /* A block that became withheld during the first look was missed by both of its questions. */
+    for (int looks = 0; looks < 2; looks++) {
+        if (has_hope(request, &need, now))
+            return true;
+    }
+    return false;
 }
 
 /*
