@@ -9,7 +9,7 @@ CLIENT_LIBS = libpinpool.la $(CUDA_LIBS)
 EXTRA_DIST = \
 	CONTRIBUTING.md LICENSE .clang-format .clang-tidy docs locks pyproject.toml scripts \
 	examples/CMakeLists.txt examples/batches.cpp examples/bursts.c \
-	examples/checkpoint.py examples/descriptors.c \
+	examples/checkpoint.py examples/descriptors.c examples/sharded_checkpoint.py \
 	examples/migration_0.c examples/migration_1.c examples/migration_2.c examples/train.py \
 	python/from_root.py python/native python/pinpool python/pyproject.toml \
 	python/newer_libstdcxx.cpp python/prebuild_shims.py \

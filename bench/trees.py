@@ -181,6 +181,42 @@ def snapshot() -> None:
         judge("1.00 times", ours, ours < 1.005, is_goal=True)
 
 
+def snapshot_sharded() -> None:
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    def blocked_by(state: Any) -> list[float]:
+        """The call blocks the CPU, and its copies the stream."""
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        kept = pinpool.torch.to_host(state, pin_memory=True, non_blocking=True)
+        returned = time.perf_counter()
+        pinpool.torch.wait(kept)
+        return [returned - started, time.perf_counter() - started]
+
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+    mesh = init_device_mesh("cuda", (1,))
+    for model, sizes in MODELS.items():
+        local = each(tree_of(sizes), torch.Tensor.cuda)()
+        sharded = each(local, lambda tensor: DTensor.from_local(tensor, mesh, [Shard(0)]))()
+        print(f"\nA snapshot of {model}, as DTensors")
+        times = medians({"local": partial(blocked_by, local), OURS: partial(blocked_by, sharded)})
+        for name, (call, whole) in times.items():
+            print(f"  {name:8} returns after {call * 1e3:.2f} ms, and is done at {whole * 1e3:.2f}")
+        ratio = times[OURS][1] / times["local"][1]
+        judge("the next step waits at most 1.2 times as long", ratio, ratio <= 1.2)
+        ratio = times[OURS][0] / times["local"][0]
+        judge("so does the call itself", ratio, ratio <= 1.2, is_goal=True)
+    dist.destroy_process_group()
+
+
+def load_with_prefetch(module: Any, path: str) -> Tree:
+    with module.safe_open(path, "pt", device="cuda:0") as file:
+        return dict(file.prefetch())
+
+
 def load_with_fastsafetensors(module: Any, path: str) -> Tree:
     with module.fastsafe_open(path, device="cuda:0", nogds=True) as file:
         names = file.keys()
@@ -200,6 +236,10 @@ def safetensors() -> None:
         "fastsafetensors": load_with_fastsafetensors,
         "instanttensor": load_with_instanttensor,
     }
+    if hasattr(peer("safetensors").safe_open, "prefetch"):
+        loaders["safetensors"] = load_with_prefetch
+    else:
+        print("safetensors' prefetch() is skipped: it needs version 0.9")
     peers = {name: module for name in loaders if (module := peer(name))}
     for model, sizes in MODELS.items():
         tree = tree_of(sizes)
@@ -228,6 +268,7 @@ if __name__ == "__main__":
             "tree-model": tree_model,
             "tree-to-host": tree_to_host,
             "snapshot": snapshot,
+            "snapshot-sharded": snapshot_sharded,
             "safetensors": safetensors,
         }
     )

@@ -1,6 +1,7 @@
 """File objects. Only some read the very bytes that their descriptor holds."""
 
 import io
+import os
 import tempfile
 from collections.abc import Generator
 from typing import Any
@@ -8,6 +9,12 @@ from typing import Any
 from pinpool import _errors
 
 _CHUNK_BYTES = 32 << 20
+
+
+def as_typed(path: str | bytes | os.PathLike[Any]) -> str:
+    """A leading ~ is a home folder, unless a file has that very name."""
+    name = os.fsdecode(path)
+    return name if os.path.lexists(name) else os.path.expanduser(name)
 
 
 def unwrapped(file: Any) -> Any:

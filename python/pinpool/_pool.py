@@ -217,7 +217,7 @@ class Pool(_native.Handle):
             raise InvalidError(f"{size} bytes do not fit in the device's {target.size}")
         with ExitStack() as stack:
             if isinstance(file, str | os.PathLike):
-                file = stack.enter_context(open(os.path.expanduser(file), "rb", buffering=0))
+                file = stack.enter_context(open(_files.as_typed(file), "rb", buffering=0))
             file = _files.unwrapped(file)
             descriptor = _files.descriptor_of(file)
             handle = stack.enter_context(_interop.entered_for(device, target, stream))

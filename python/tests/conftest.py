@@ -15,7 +15,7 @@ import runtime
 # What the first pass runs again in the others.
 REPEATED = {
     "--installed": ("loader/", "memory/", "transfer/"),
-    "--no-shim": ("loader/receive/", "memory/", "transfer/test_trees.py"),
+    "--no-shim": ("loader/receive/", "memory/", "transfer/test_trees.py", "transfer/test_snap"),
 }
 PRELUDES = {
     "--installed": "import pinpool.torch; pinpool.torch.install()\n",

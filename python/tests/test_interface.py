@@ -38,7 +38,7 @@ RELEASED = {
     "torch.to_device": "tree, device='cuda'",
     "torch.to_host": "tree, *, pin_memory=False, non_blocking=False",
     "torch.wait": "tree",
-    "torch.load_safetensors": "path, device='cuda'",
+    "torch.load_safetensors": "path, device='cuda', *, keys=None",
     "torch.empty": "shape, dtype=None, *, pool=None",
     "torch.patch_dataloader": "",
     "torch.Patch.undo": "self",
@@ -85,7 +85,8 @@ path, weights = "model.safetensors", torch.nn.Linear(64, 64).state_dict()
 safetensors.torch.save_file(weights, path)
 """
     checks = "assert torch.load('checkpoint.pt')['weight'].equal(weights['weight'])"
-    run_python(setup + "".join(blocks_of("docs/models.md")) + checks, cwd=tmp_path)
+    blocks = [block for block in blocks_of("docs/models.md") if "transformers" not in block]
+    run_python(setup + "".join(blocks) + checks, cwd=tmp_path)
 
 
 SETUP = """

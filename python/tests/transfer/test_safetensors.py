@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -201,13 +202,164 @@ def test_half_a_download_is_not_taken_for_the_whole(tmp_path, variant):
     }
     for name, shard in shards.items():
         save_file({name: torch.ones(1)}, tmp_path / shard)
-        with pytest.raises(ValueError, match="but no index"):
+        with pytest.raises(ValueError, match=r"but no index|only variants"):
             load_safetensors(tmp_path)
-    write_index(tmp_path, shards).rename(tmp_path / f"model.safetensors.index{variant}.json")
-    assert list(load_safetensors(tmp_path)) == ["a", "b"]
+    index = write_index(tmp_path, shards).rename(
+        tmp_path / f"model.safetensors.index{variant}.json"
+    )
+    assert list(load_safetensors(index)) == ["a", "b"]
 
 
 def test_fake_tensors_are_not_written_to(tmp_path):
     save_file({"a": torch.ones(9)}, tmp_path / "file")
     with torch._subclasses.FakeTensorMode(), pytest.raises(pinpool.UnsupportedError):
         load_safetensors(tmp_path / "file", "cpu")
+
+
+def make_folder(folder, names):
+    """Each checkpoint has one tensor, which is named after it."""
+    for name in names.split():
+        if not name.endswith(".json"):
+            save_file({name: torch.ones(1)}, folder / name)
+            continue
+        stem, _, variant = name.removesuffix(".json").partition(".safetensors.index")
+        shard = f"{stem}{variant}-00001-of-00002.safetensors"
+        save_file({name: torch.ones(1)}, folder / shard)
+        (folder / name).write_text(json.dumps({"weight_map": {name: shard}}))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "model.safetensors model.safetensors.index.ema.json",
+        "model.safetensors model.fp16.safetensors adapter_model.safetensors pytorch_model.bin",
+        "model.safetensors optimizer.safetensors.index.json model-00001-of-00003.safetensors",
+        "model.safetensors.index.json consolidated.safetensors model.safetensors.index.fp16.json",
+        "model.safetensors.index.json model-00001-of-00003.safetensors",
+        "diffusion_pytorch_model.safetensors diffusion_pytorch_model.non_ema.safetensors",
+        "diffusion_pytorch_model.safetensors.index.json diffusion_pytorch_model.ema.safetensors",
+        "llama-3.1.safetensors optimizer.safetensors.index.json",
+        "weights.safetensors.index.json weights.safetensors.index.ema.json",
+        "model-00001-of-00001.safetensors",
+    ],
+)
+def test_a_folder_gives_its_default_weights(tmp_path, names):
+    make_folder(tmp_path, names)
+    assert [*load_safetensors(tmp_path)] == names.split()[:1]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "model.ema.safetensors",
+        "model.safetensors.index.ema.json model.fp16.safetensors",
+        "optimizer.safetensors.index.json",
+        "model.safetensors model.safetensors.index.json",
+        "model.safetensors diffusion_pytorch_model.safetensors",
+        "ema.safetensors.index.json weights.safetensors",
+        "ema.safetensors pytorch_model.bin",
+    ],
+)
+def test_a_folder_without_clear_default_weights_is_refused(tmp_path, names):
+    make_folder(tmp_path, names)
+    with pytest.raises(pinpool.InvalidError, match="name one of") as error:
+        load_safetensors(tmp_path)
+    assert all(name in str(error.value) for name in names.split())
+
+
+def test_an_index_may_name_the_one_file_beside_it_and_a_config_another(tmp_path):
+    make_folder(tmp_path, "model.safetensors mine.safetensors")
+    write_index(tmp_path, {"model.safetensors": "model.safetensors"})
+    assert [*load_safetensors(tmp_path)] == ["model.safetensors"]
+    (tmp_path / "config.json").write_text('{"transformers_weights": "mine.safetensors"}')
+    assert [*load_safetensors(tmp_path)] == ["mine.safetensors"]
+
+
+@pytest.mark.parametrize("name", ["~model.safetensors", "~root", "~"])
+def test_a_name_may_begin_with_a_tilde(tmp_path, monkeypatch, name):
+    make_folder(tmp_path, name)
+    monkeypatch.chdir(tmp_path)
+    assert [*load_safetensors(name)] == [name]
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_every_dtype_loads_in_deterministic_mode(tmp_path, device):
+    kinds = [getattr(torch, name) for name in filter(vars(torch).get, DTYPES.split())]
+    tensors = {str(kind): torch.ones(8, dtype=torch.uint8).view(kind) for kind in kinds}
+    save_file(tensors, tmp_path / "all")
+    torch.use_deterministic_algorithms(True)
+    try:
+        loaded = load_safetensors(tmp_path / "all", device)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    check(loaded, tensors, device)
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@pytest.mark.parametrize("how", ["renamed", "overwritten", "renamed with no spare descriptor"])
+def test_a_header_never_meets_another_files_data(tmp_path, sharded, monkeypatch, device, how):
+    index = write_index(tmp_path, {"a": "1.safetensors", "b": "2.safetensors"})
+    save_file({"b": torch.zeros(5), "c": torch.zeros(5)}, new := tmp_path / "new", {"step": "10"})
+    shard, empty = tmp_path / "2.safetensors", torch.empty
+
+    def replace_first(*arguments, **keywords):
+        if new.exists() and how == "overwritten":
+            shard.write_bytes(new.read_bytes())
+            new.unlink()
+        elif new.exists():
+            new.rename(shard)
+        return empty(*arguments, **keywords)
+
+    monkeypatch.setattr(torch, "empty", replace_first)
+    if how == "renamed":
+        check(load_safetensors(index, device), sharded, device)
+    else:
+        monkeypatch.setattr(resource, "getrlimit", lambda _: (2 if "spare" in how else 9999, 0))
+        with pytest.raises(pinpool.IOError, match=r"2\.safetensors: it was changed"):
+            load_safetensors(index, device)
+    assert not new.exists()
+
+
+def test_there_may_be_more_shards_than_descriptors(tmp_path):
+    limits, most = resource.getrlimit(resource.RLIMIT_NOFILE), len(os.listdir("/proc/self/fd")) + 20
+    tensors = {str(number): torch.tensor(number) for number in range(most)}
+    for name, tensor in tensors.items():
+        save_file({name: tensor}, tmp_path / name)
+    index = write_index(tmp_path, {name: name for name in tensors})
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, limits[1]))
+    try:
+        loaded = load_safetensors(index, "cpu")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    check(loaded, tensors, "cpu")
+
+
+@pytest.mark.parametrize("keys", [["c", "c"], "c", iter("c"), {"c": 1}, lambda name: name > "b"])
+def test_a_part_needs_only_its_own_shards(tmp_path, sharded, keys):
+    write_index(tmp_path, {"a": "1.safetensors", "b": "2.safetensors", "c": "2.safetensors"})
+    (tmp_path / "1.safetensors").unlink()
+    check(load_safetensors(tmp_path, keys=keys), {"c": sharded["c"]})
+    assert load_safetensors(tmp_path, keys=[]) == {}
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_a_part_reads_only_its_own_bytes(tmp_path, device):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    tensors = {name: torch.rand(1 << 20 if name == "b" else 99) for name in "abc"}
+    save_file(tensors, tmp_path / "file")
+    load_safetensors(tmp_path / "file", device, keys="a")
+    before = bytes_read()
+    loaded = load_safetensors(tmp_path / "file", device, keys=["a", "c"])
+    assert bytes_read() - before < tensors.pop("b").nbytes // 4
+    check(loaded, tensors, device)
+
+
+def test_a_missing_key_is_named(tmp_path, sharded):
+    index = write_index(tmp_path, {"a": "1.safetensors", "b": "2.safetensors"})
+    for path in (index, tmp_path / "1.safetensors"):
+        with pytest.raises(pinpool.InvalidError, match="no tensor named 'head', 'tail'"):
+            load_safetensors(path, keys=["a", "tail", "head"])
+    with pytest.raises(TypeError, match="not int"):
+        load_safetensors(index, keys=[1])

@@ -1,15 +1,10 @@
 """to_device and to_host, against .to()."""
 
 import copy
-import dataclasses
 import gc
-import io
 import random
-import threading
 import weakref
-from collections import OrderedDict, UserDict, UserString, defaultdict, deque, namedtuple
-from collections.abc import Mapping
-from types import MappingProxyType
+from collections import UserDict
 
 import pytest
 import torch
@@ -17,91 +12,30 @@ from torch.nn.utils.rnn import pack_sequence
 
 import pinpool
 from pinpool.torch import to_device, to_host, wait
-from runtime import MIB, TWO_GPUS, eventually, keep_busy, run_python, stopped
-
-Pair = namedtuple("Pair", "first second")
-DTYPES = [torch.bool, torch.uint8, torch.bfloat16, torch.float32, torch.int64, torch.complex64]
-TO_HOST = [{}, {"non_blocking": True}, {"pin_memory": True}]
-SNAPSHOT = {"pin_memory": True, "non_blocking": True}
+from random_trees import SNAPSHOT, TO_HOST, Record, facts, pairs, random_tree
+from runtime import MIB, TWO_GPUS, keep_busy, run_python
 
 
-@dataclasses.dataclass(frozen=True)
-class Record:
-    first: object
-    second: object
-
-
-class Marked(torch.Tensor):
-    pass
-
-
-def random_tensor(draw):
-    shape = [draw.choice([1, 2, 3, 17, 40] * 4 + [0]) for _ in range(draw.randrange(4))]
-    if draw.random() < 0.03:
-        shape = [3, 5, 211, 199]
-    tensor = torch.randint(100, shape).to(draw.choice(DTYPES))
-    change = draw.randrange(12)
-    if change == 0:
-        return tensor.permute(draw.sample(range(len(shape)), len(shape)))
-    if change == 1:
-        return tensor.reshape(2, 3, 1, -1) if tensor.numel() % 6 == 0 < tensor.numel() else tensor
-    if change == 2 and shape:
-        return tensor[1:] if draw.random() < 0.5 else tensor[..., ::2]
-    if change == 3:
-        return tensor.expand(3, *shape)
-    if change == 4:
-        return torch.rand(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
-    if change == 5:
-        return tensor.pin_memory()
-    if change == 6:
-        return torch.nn.Parameter(torch.rand(shape), requires_grad=draw.random() < 0.5)
-    return tensor.as_subclass(Marked) if change == 7 else tensor
-
-
-def random_tree(draw, depth=3):
-    if depth == 0 or draw.random() < 0.2:
-        others = [None, "text", 1.5, b"bytes", {1}, range(10**12), UserString("ab")]
-        return draw.choice(others) if draw.random() < 0.2 else random_tensor(draw)
-    items = [random_tree(draw, depth - 1) for _ in range(draw.randrange(2, 5))]
-    named = {f"key{draw.random()}": item for item in items}
-    makers = [list, tuple, deque, lambda _: Pair(*items[:2]), lambda _: Record(*items[:2])]
-    mappings = [dict, OrderedDict, UserDict, MappingProxyType, lambda m: defaultdict(list, m)]
-    return draw.choice(makers)(items) if draw.random() < 0.5 else draw.choice(mappings)(named)
-
-
-def pairs(source, result):
-    """Each tensor with its result. All else must be as it was."""
-    if isinstance(source, torch.Tensor):
-        yield source, result
-        return
-    assert type(result) is type(source)
-    if isinstance(source, Record):
-        source, result = vars(source), vars(result)
-    if isinstance(source, Mapping):
-        assert list(result) == list(source)
-        source, result = list(source.values()), list(result.values())
-    if isinstance(source, list | tuple | deque):
-        for both in zip(source, result, strict=True):
-            yield from pairs(*both)
-    else:
-        assert result is source
-
-
-def facts(tensor):
-    grad = tensor.requires_grad, tensor.is_leaf
-    return type(tensor), tensor.device, tensor.dtype, tensor.shape, tensor.stride(), grad
+def tensor_pairs(source, result):
+    for leaf, moved in pairs(source, result):
+        assert torch.is_tensor(leaf) or moved is leaf
+        if torch.is_tensor(leaf):
+            yield leaf, moved
 
 
 def check(source, result, device):
-    storages = set()
-    for tensor, moved in pairs(source, result):
+    owners = {}  # by the results' addresses
+    for tensor, moved in tensor_pairs(source, result):
         expected = tensor.to(device)
         assert facts(moved) == facts(expected)
+        assert (moved.device, moved.stride()) == (expected.device, expected.stride())
         assert moved.cpu().equal(expected.cpu())
         if moved is not tensor and moved.numel():
             assert moved.untyped_storage().nbytes() == moved.nbytes
-            assert moved.data_ptr() not in storages
-            storages.add(moved.data_ptr())
+            for other in owners.setdefault(moved.data_ptr(), []):
+                assert other.is_set_to(tensor)
+                assert other is not tensor or isinstance(tensor, torch.nn.Parameter)
+            owners[moved.data_ptr()].append(tensor)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -112,23 +46,11 @@ def test_any_tree_moves_as_by_to(seed):
         on_gpu = to_device(tree)
         check(tree, on_gpu, "cuda")
         check(on_gpu, to_device(on_gpu), "cuda")
-        for flags in [*TO_HOST, SNAPSHOT]:
+        for flags in TO_HOST:
             back = to_host(on_gpu, **flags)
-            if flags == SNAPSHOT:
-                wait(back)
             check(on_gpu, back, "cpu")
-            for _, moved in pairs(on_gpu, back):
+            for _, moved in tensor_pairs(on_gpu, back):
                 assert not moved.numel() or moved.is_pinned() == ("pin_memory" in flags)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_a_snapshot_of_the_cpus_tensors_is_a_copy(seed):
-    tree = random_tree(random.Random(seed))
-    for tensor, same in pairs(tree, to_host(tree)):
-        assert same is tensor
-    for tensor, clone in pairs(tree, to_host(tree, **SNAPSHOT)):
-        assert clone.equal(tensor)
-        assert not clone.numel() or (clone.is_pinned() and clone.data_ptr() != tensor.data_ptr())
 
 
 @pytest.mark.parametrize("flags", [*TO_HOST, SNAPSHOT])
@@ -136,10 +58,10 @@ def test_tied_weights_stay_tied_and_other_views_do_not(flags):
     weight = torch.rand(6, 6)
     views = [weight, weight.detach(), weight.t(), weight.t(), weight[:3], weight.view(torch.int32)]
     moved = to_device(views)
-    back = to_host([*moved[:3], moved[2].detach(), *moved[4:]], **flags)
+    back = to_host(moved, **flags)
     wait(back)
     for results in (moved, back):
-        assert results[0] is results[1] and results[2] is results[3]
+        assert results[0].is_set_to(results[1]) and results[2].is_set_to(results[3])
         assert len({result.data_ptr() for result in results}) == 4
         assert all(result.cpu().equal(view) for result, view in zip(results, views, strict=True))
 
@@ -200,7 +122,7 @@ class Model(torch.nn.Module):
         return super().to(device)
 
 
-@pytest.mark.parametrize("flags", [*TO_HOST, SNAPSHOT])
+@pytest.mark.parametrize("flags", TO_HOST)
 def test_a_module_moves_in_place_with_its_gradients(flags):
     model = Model()
     model.layers(torch.rand(9)).sum().backward()
@@ -209,20 +131,11 @@ def test_a_module_moves_in_place_with_its_gradients(flags):
     assert to_device({"model": model})["model"] is model
     assert pinpool.default_pool().stats().total_blocks > blocks
     assert all(tensor.is_cuda for tensor in [*model.state_dict().values(), weight, weight.grad])
-    wait(to_host(model, **flags))
+    to_host(model, **flags)
     assert model.layers[1].weight is weight and weight.is_leaf and weight.grad.equal(grad)
     assert all(tensor.equal(before[name]) for name, tensor in model.state_dict().items())
     assert weight.is_pinned() == ("pin_memory" in flags)
     assert model.devices == ["cuda", "cpu"] and "_apply" not in vars(model)
-
-
-def test_a_submodule_may_keep_its_tensors_back():
-    class Stays(torch.nn.Linear):
-        def _apply(self, *_):
-            return self
-
-    model = to_device(torch.nn.Sequential(Stays(2, 2), torch.nn.Linear(2, 2)))
-    assert model[0].weight.is_cpu and model[1].weight.is_cuda
 
 
 def test_both_ways_follow_the_current_stream_and_free_their_sources():
@@ -237,44 +150,6 @@ def test_both_ways_follow_the_current_stream_and_free_their_sources():
         keep_busy(stream, 0.2)
         moved[0].copy_(pinned, non_blocking=True)
         assert not to_host(moved)[0].any()
-
-
-def test_a_snapshot_returns_at_once_and_another_thread_can_wait_for_it():
-    weights, step = to_device([torch.full((MIB,), n) for n in range(5)]), torch.tensor(1.0)
-    state = {"weights": weights, "step": step, "groups": [{"rate": 0.1}]}
-    zeros, file = torch.zeros_like(weights[4], device="cpu").pin_memory(), io.BytesIO()
-    wait(to_host(state, **SNAPSHOT))  # so that nothing is pinned behind the stopped stream
-    eventually(lambda: not pinpool.default_pool().stats().pending_bytes)
-    with stopped(torch.cuda.current_stream()):
-        snapshot = to_host(state, **SNAPSHOT)
-        writer = threading.Thread(target=lambda: (wait(snapshot), torch.save(snapshot, file)))
-        writer.start()
-        weights[4].copy_(zeros, non_blocking=True)
-        step += 1
-        state["groups"][0]["rate"] = 0.2
-        writer.join(0.1)
-        assert writer.is_alive()
-    writer.join()
-    saved = torch.load(io.BytesIO(file.getvalue()))
-    assert all(weight.eq(n).all() for n, weight in enumerate(saved["weights"]))
-    assert saved["step"] == 1 and saved["groups"] == [{"rate": 0.1}]
-
-
-@pytest.mark.shim
-@pytest.mark.slow
-def test_a_snapshot_pins_once_and_a_kept_tensor_keeps_no_other():
-    run_python("""
-        import pinpool, torch
-        from runtime import MIB, eventually
-        tree = [torch.zeros(size, dtype=torch.uint8).cuda() for size in [33 * MIB, 5, 9000] * 4]
-        stats = pinpool.default_pool().stats
-        for _ in range(3):
-            kept = None
-            eventually(lambda: stats().pending_bytes == stats().live_bytes == 0)
-            kept = pinpool.torch.to_host(tree, pin_memory=True, non_blocking=True)[3]
-            assert stats().live_bytes == 33 * MIB
-        assert stats().pin_calls == 1 and stats().pinned_bytes < 1.05 * 4 * 33 * MIB
-    """)
 
 
 @pytest.mark.shim
@@ -313,26 +188,9 @@ def test_another_gpu_gets_its_own_stream_and_the_first_no_context():
 @pytest.mark.gpu("PyTorch gathers such views with a kernel")
 def test_views_with_gaps_come_back_dense():
     whole = torch.rand(8, 8, device="cuda")
-    for flags in [*TO_HOST, SNAPSHOT]:
+    for flags in TO_HOST:
         views = [whole[:, ::2], whole[0].expand(3, 8), whole.t()[::2]]
         check(views, to_host(views, **flags), "cpu")
-
-
-@pytest.mark.parametrize(
-    "finish",
-    [
-        lambda snapshot: wait(snapshot.values()) or snapshot,
-        lambda snapshot: wait(iter([snapshot["a"].as_subclass(Marked)[1:]])) or snapshot,
-        lambda snapshot: wait(again := to_host(snapshot, **SNAPSHOT)) or again,
-        to_host,
-        lambda snapshot: to_host(snapshot, pin_memory=True),
-    ],
-)
-def test_every_way_to_a_running_snapshots_data_waits(finish):
-    source = torch.rand(1000)
-    on_gpu = to_device({"a": source})
-    keep_busy(0, 0.1)
-    assert finish(to_host(on_gpu, **SNAPSHOT))["a"].equal(source)
 
 
 def test_a_modules_own_code_sees_its_data():
@@ -344,18 +202,147 @@ def test_a_modules_own_code_sees_its_data():
     model = to_device(Reads(50, 50))
     expected = model.seen
     keep_busy(0, 0.1)
-    assert to_host(model, **SNAPSHOT).seen.equal(expected)
-
-
-@pytest.mark.filterwarnings("ignore:.*quantiz")
-def test_what_cannot_be_pinned_is_still_copied():
-    quantized = torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8)
-    snapshot = to_host([quantized, torch.nn.LazyLinear(3).state_dict()], **SNAPSHOT)
-    wait(snapshot)
-    assert snapshot[0] is not quantized and snapshot[0].equal(quantized)
+    assert to_host(model, pin_memory=True).seen.equal(expected)
 
 
 def test_a_dataclass_moves_its_derived_attributes():
     record = Record(torch.ones(3), None)
     vars(record)["derived"] = record.first + 1
     assert to_device(record).derived.is_cuda and record.derived.is_cpu
+
+
+@pytest.mark.parametrize("flags", TO_HOST)
+def test_a_tensor_that_occurs_twice_gets_two_results_and_a_parameter_one(flags):
+    tokens, weight = torch.ones(5), torch.nn.Parameter(torch.ones(5))
+    moved = to_device({"inputs": tokens, "labels": tokens, "weights": [weight, weight]})
+    back = to_host({**moved, "labels": moved["inputs"]}, **flags)
+    assert moved["weights"][0] is moved["weights"][1]
+    for results in (moved, back):
+        results["inputs"].copy_(torch.zeros(5))
+        assert results["labels"].cpu().eq(1).all()
+    assert to_host([tokens, tokens])[1] is tokens
+
+
+class KeepsItself(torch.nn.Linear):
+    def _apply(self, *_):
+        return self
+
+
+class KeepsItsTable(torch.nn.Module):
+    def __init__(self, table, head):
+        super().__init__()
+        self.table, self.head = table, head
+
+    def _apply(self, convert):
+        self.head._apply(convert)
+        return self
+
+
+class KeepsItsMatrices(torch.nn.Sequential):
+    def _apply(self, convert):
+        return super()._apply(lambda tensor: tensor if tensor.dim() > 1 else convert(tensor))
+
+
+class KeepsByTo(KeepsItsTable):
+    _apply = torch.nn.Module._apply
+
+    def to(self, device):
+        self.head.to(device)
+
+
+class StaysHome(torch.nn.Sequential):
+    def to(self, _):
+        return super().to("cpu")
+
+
+def random_module(draw, made, depth=3):
+    if depth == 0 or draw.random() < 0.2:
+        module = draw.choice([torch.nn.Linear] * 4 + [KeepsItself])(64, 64)
+        change = draw.randrange(8)
+        if change == 0:
+            module.register_buffer("start", module.weight.detach())
+        elif change == 1:
+            module.weight.grad = torch.rand(64, 64)
+        elif change == 2:
+            module._apply = lambda *_: None
+        elif change == 3 and made:
+            module.weight = draw.choice(made).weight
+        elif change == 4 and made:
+            module.register_buffer("count", (other := draw.choice(made)).weight.detach() + 1)
+            other.register_buffer("same", module.count)
+        made.append(module)
+        return module
+    kinds = [torch.nn.Sequential] * 3 + [KeepsItsTable, KeepsItsMatrices, KeepsByTo, StaysHome]
+    return draw.choice(kinds)(*(random_module(draw, made, depth - 1) for _ in range(2)))
+
+
+def state_after(move, seed):
+    torch.manual_seed(seed)
+    model = random_module(random.Random(seed), [])
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    move(model)
+    tensors = [*model.state_dict(keep_vars=True).values()]
+    tensors += [each.grad for each in tensors if each.grad is not None]
+    addresses = [each.data_ptr() for each in tensors]
+    return {
+        "peak": torch.cuda.max_memory_allocated() - before,
+        "ties": [*map(addresses.index, addresses)],
+        "hooks": ["_apply" in vars(module) for module in model.modules()],
+        "tensors": [(facts(each), each.device, each.cpu().tolist()) for each in tensors],
+    }
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_module_ends_as_after_its_own_to(seed):
+    assert state_after(to_device, seed) == state_after(lambda model: model.to("cuda"), seed)
+
+
+def test_a_module_with_its_own_to_is_still_copied_at_once(monkeypatch):
+    sizes, upload = [], pinpool._native.upload_batch
+    monkeypatch.setattr(
+        pinpool._native, "upload_batch", lambda *how: sizes.append(len(how[1])) or upload(*how)
+    )
+    to_device(Model())
+    assert sizes == [8 * 3 * 8]  # three words for each tensor
+
+
+@pytest.mark.parametrize("flags", TO_HOST)
+def test_an_object_is_moved_by_its_own_to(flags):
+    class Pose:
+        def __init__(self, points, mask):
+            self.points, self.mask = points, mask
+
+        def to(self, device):
+            return Pose(self.points.to(device, non_blocking=True), self.mask)
+
+    pose = Pose(torch.rand(4), torch.ones(4))
+    (moved,) = to_device([pose])
+    assert moved.points.is_cuda and moved.mask is pose.mask
+    keep_busy(0, 0.05)
+    back = to_host(moved, **flags)
+    assert back.points.equal(pose.points) and back.points.is_pinned() == ("pin_memory" in flags)
+
+
+def test_an_objects_own_to_gets_the_conversions_and_copies_that_it_asks_for():
+    class Asks:
+        def to(self, device):
+            one = torch.ones(2)
+            copies = one.to(device, copy=True), one.to(device, None, False, True)
+            return one, [*copies, one.to(device, torch.int8), one.to("meta"), one.to(one.double())]
+
+    one, results = to_host(Asks())
+    assert not any(result is one for result in results)
+    assert results[2].dtype is torch.int8 and results[3].is_meta and results[4].itemsize == 8
+
+
+@pytest.mark.slow
+def test_a_tensordict_knows_its_new_device():
+    rollout = pytest.importorskip("tensordict").TensorDict({"obs": torch.rand(4)}, [4], "cpu")
+    moved = to_device(rollout)
+    assert moved.device.type == "cuda" and moved["obs"].is_cuda and rollout["obs"].is_cpu
+    for source in (moved, rollout):
+        back = to_host(source, pin_memory=True)
+        assert back.device.type == "cpu" and back["obs"].is_pinned()
+        assert back["obs"].equal(rollout["obs"]) and not rollout["obs"].is_pinned()

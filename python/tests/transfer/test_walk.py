@@ -1,4 +1,4 @@
-"""Walking a batch."""
+"""Walking a tree."""
 
 import collections
 import dataclasses
@@ -12,7 +12,8 @@ from pinpool.torch._transfer import walk
 
 
 def convert_leaves(batch, convert):
-    return walk.convert_leaves(batch, walk.moves_itself, convert)
+    tree = walk.Tree(batch, walk.is_tensor)
+    return tree.with_leaves(map(convert, tree.leaves))
 
 
 def test_every_container_keeps_its_type():
@@ -132,3 +133,83 @@ def test_a_mappings_attributes_are_converted_and_share_its_items_results():
     assert converted.same is converted["value"] and converted.itself is converted
     assert (converted.same, converted.other) == (2, [6])
     assert (sample.same, sample["value"]) == (1, 1)
+
+
+class Fields(collections.OrderedDict):
+    """As transformers' ModelOutput, it has each item as an attribute too."""
+
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        setattr(self, key, value)
+
+
+def test_an_attribute_follows_the_item_of_its_own_name():
+    tensor = torch.tensor(1)
+    converted = convert_leaves(Fields(inputs=tensor, labels=tensor), torch.clone)
+    assert converted.inputs is converted["inputs"] is not converted["labels"] is converted.labels
+
+
+class Lazy(collections.abc.Sequence):
+    def __init__(self):
+        self.table, self.paths = torch.ones(9), ["one", "two"]
+
+    def __len__(self):
+        raise AssertionError("it was read")
+
+    __getitem__ = __iter__ = __getattr__ = __len__
+
+
+class LazyMapping(collections.abc.Mapping):
+    __len__ = __getitem__ = __iter__ = __getattr__ = Lazy.__len__
+
+
+def test_what_is_not_understood_passes_through_unread():
+    omegaconf = pytest.importorskip("omegaconf")
+    config = omegaconf.OmegaConf.create({"rate": "???", "more": [{"x": "${nowhere}"}]})
+    released = memoryview(b"x")
+    released.release()
+    others = [Lazy(), LazyMapping(), released, config, config.more, torch.Size([1]), range(10**18)]
+    sample = {"value": torch.tensor(1), "others": others}
+    first, second = convert_leaves([sample, sample], torch.clone)
+    assert first["others"] is second["others"] is others and first["value"] is not second["value"]
+
+
+def test_a_containers_own_code_does_not_run_and_its_state_is_kept():
+    class Frozen(dict):
+        __setitem__ = __copy__ = __reduce_ex__ = __iter__ = items = update = Lazy.__len__
+        __getattr__ = dict.__getitem__
+
+    one, hidden = torch.tensor(1), FallsBackToItems(value=torch.tensor(1))
+    object.__setattr__(hidden, "default", 5)
+    factory, window = collections.defaultdict(list, a=one), collections.deque([one], 3)
+    originals = [Frozen(a=one), hidden, factory, window, torch.ones(2).max(0)]
+    converted = convert_leaves(originals, lambda leaf: leaf + 1)
+    assert [*map(type, converted)] == [*map(type, originals)]
+    frozen, hidden, factory, window, largest = converted
+    assert frozen.a == hidden.value == factory["a"] == window[0] == largest.values == 2
+    assert (hidden.default, factory["b"], window.maxlen) == (5, [], 3)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: (x,), lambda x: {0: x}])
+def test_no_tree_is_too_deep(wrap):
+    tree = torch.tensor(1)
+    for _ in range(5000):
+        tree = wrap(tree)
+    tree = convert_leaves(tree, lambda leaf: leaf + 1)
+    for _ in range(5000):
+        tree = tree[0]
+    assert tree == 2
+
+
+def test_a_cycle_through_tuples_is_kept():
+    outer = ([], torch.tensor(1))
+    outer[0].append((outer,))
+    converted = convert_leaves(outer, lambda leaf: leaf + 1)
+    assert converted[0][0][0] is converted and converted[1] == 2
+
+
+def test_what_is_shared_and_has_no_tensor_is_walked_once():
+    shared = [1]
+    for _ in range(100):
+        shared = [shared, shared]
+    assert convert_leaves([shared, torch.tensor(1)], torch.clone)[0] is shared

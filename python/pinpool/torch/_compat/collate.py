@@ -31,6 +31,14 @@ def is_stock(collate: Any) -> bool:
     )
 
 
+_OWN_FUNCTIONS = [*filter(_is_stocks, getattr(_stock, "default_collate_fn_map", {}).values())]
+
+
+def makes_only_new_tensors() -> bool:
+    """default_collate does, until the program registers a function with it."""
+    return [*_stock.default_collate_fn_map.values()] == _OWN_FUNCTIONS
+
+
 def _tried_first(stack: Stack) -> Callable[..., Any]:
     def collate_tensors(samples: Sequence[Tensor], *, collate_fn_map: Any = None) -> Any:
         if (batch := stack(samples)) is not None:

@@ -1,16 +1,16 @@
 """Tensors, modules and their pickles, where PyTorch has no public name for what we need."""
 
 import pickle
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.utils import data
+
+from pinpool.torch._compat.wrappers import inner_tensors
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
@@ -58,14 +58,21 @@ def plain_view(tensor: Tensor) -> Tensor:
         return tensor.as_subclass(Tensor)
 
 
+def of_type(kind: type[Tensor], plain: Tensor) -> Tensor:
+    """Unlike as_subclass it gives no view."""
+    return Tensor._make_subclass(kind, plain)
+
+
+def drop_cached_attributes(tensor: Tensor) -> None:
+    """Those that PyTorch keeps on a wrapper, and that cannot be copied."""
+    tensor._clear_non_serializable_cached_data()
+
+
 def tensors_with_data(tensor: Tensor) -> list[Tensor]:
     """The strided CPU tensors that hold its bytes: itself, or a wrapper's or a sparse one's."""
     parts: Any
-    if hasattr(tensor, "__tensor_flatten__"):
-        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        return [
-            inner for part in parts if isinstance(part, Tensor) for inner in tensors_with_data(part)
-        ]
+    if (inner := inner_tensors(tensor)) is not None:
+        return [part for each in inner for part in tensors_with_data(each)]
     if not tensor.is_cpu or type(tensor).__name__ == "FakeTensor" or is_lazy(tensor):
         return []
     if tensor.layout is torch.sparse_coo:
@@ -94,27 +101,6 @@ def is_traced() -> bool:
         or torch.autograd.forward_ad._current_level >= 0
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )
-
-
-def converts_all_its_tensors(module: Module) -> bool:
-    """One with its own _apply may keep its tensors back. An RNN's does not."""
-    return type(module)._apply is Module._apply or isinstance(module, torch.nn.RNNBase)
-
-
-def move_module(
-    module: Module, device: torch.device, prepare: Callable[[], Callable[[Tensor], Tensor]]
-) -> None:
-    """Runs the module's own to(). prepare gives what to convert in place of each tensor."""
-
-    def apply(convert: Callable[[Tensor], Tensor], *args: Any, **keywords: Any) -> Any:
-        replace = prepare()
-        return type(module)._apply(module, lambda x: convert(replace(x)), *args, **keywords)
-
-    vars(module)["_apply"] = apply
-    try:
-        module.to(device)
-    finally:
-        del vars(module)["_apply"]
 
 
 def pin_as_stock(batch: Any) -> Any:

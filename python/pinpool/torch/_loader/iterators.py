@@ -25,35 +25,46 @@ from pinpool.torch._loader.receive.collate import collate_on_gpu, collate_pinned
 from pinpool.torch._loader.receive.destination import Destination
 from pinpool.torch._loader.receive.unpacking import ReceivedBatch
 from pinpool.torch._loader.state import LoaderState, state_of
-from pinpool.torch._loader.stats import Counters
+from pinpool.torch._loader.stats import Counters, bytes_in
 from pinpool.torch._loader.worker.hooks import Worker
-from pinpool.torch._transfer import walk
 from pinpool.torch._transfer.pinning import pin_as_stock
 from pinpool.torch._warnings import warn_once_in_process
 
 DestinationFactory = Callable[[Any], Destination]  # gives a loader's, for the epoch that begins
 
 
-def _collating_in_place(destination: Destination, collate_fn: Collate) -> Collate:
-    if not (destination.pins and collate.is_stock(collate_fn)):
-        return collate_fn
-    uploader = destination.uploader
-    return partial(collate_on_gpu, uploader.stack) if uploader else collate_pinned
-
-
-def _deliver_next(destination: Destination, counters: Counters, load: Callable[[], Any]) -> Any:
+class _Deliverer:
     """With no workers nothing is read ahead: that would change who gets which random number."""
-    counters.gpu_wait_seconds += destination.pace()
-    start = time.monotonic()
-    batch = load()
-    counters.worker_wait_seconds += time.monotonic() - start
-    if destination.uploader:
-        batch = destination.uploader.move(batch, pin_as_stock)
-    elif destination.pins:
-        batch = pin_as_stock(batch)
-    why_slow = None if destination.pins else "no workers, and nothing to pin"
-    counters.count(walk.bytes_in(batch), why_slow)
-    return batch
+
+    def __init__(self, destination: Destination, counters: Counters) -> None:
+        self._destination, self._counters = destination, counters
+        self._is_new = False  # every tensor of the batch was made just now, so none is pinned
+        self._last_bytes = 0
+
+    def wrap_collate(self, collate_fn: Collate) -> Collate:
+        if not (self._destination.pins and collate.is_stock(collate_fn)):
+            return collate_fn
+        uploader = self._destination.uploader
+        return partial(self._collate_on_gpu, uploader.stack) if uploader else collate_pinned
+
+    def _collate_on_gpu(self, stack: Callable[..., torch.Tensor], samples: list[Any]) -> Any:
+        self._is_new = collate.makes_only_new_tensors()
+        return collate_on_gpu(stack, samples)
+
+    def deliver(self, load: Callable[[], Any]) -> Any:
+        destination, counters = self._destination, self._counters
+        counters.gpu_wait_seconds += destination.pace(self._last_bytes)
+        self._is_new = False
+        start = time.monotonic()
+        batch = load()
+        counters.worker_wait_seconds += time.monotonic() - start
+        if destination.uploader:
+            batch = destination.uploader.move(batch, pin_as_stock, is_new=self._is_new)
+        elif destination.pins:
+            batch = pin_as_stock(batch)
+        size = self._last_bytes = bytes_in(batch)
+        counters.count(size, None if destination.pins else "no workers, and nothing to pin")
+        return batch
 
 
 class _Receiver:
@@ -174,9 +185,8 @@ def start(
     destination, state = make(loader), state_of(loader)
     state.counters.why_stock = state.counters.why_unseen = None
     if loader.num_workers == 0:
-        deliver = partial(_deliver_next, destination, state.counters)
-        wrap = partial(_collating_in_place, destination)
-        return iterators.without_workers(backend, loader, wrap, deliver)
+        deliverer = _Deliverer(destination, state.counters)
+        return iterators.without_workers(backend, loader, deliverer.wrap_collate, deliverer.deliver)
     try:
         channel = state.open_channel(cap, destination.gpu_for_channel())
     except BudgetError:

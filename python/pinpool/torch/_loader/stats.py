@@ -1,7 +1,27 @@
 """What one loader has done. It holds no batch, so a report can keep it to the end."""
 
-from collections import Counter
+from collections import Counter, UserDict
 from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pinpool.torch._transfer import walk
+
+
+def _is_unusual(thing: Any) -> bool:
+    return not isinstance(thing, dict | list | tuple | UserDict)
+
+
+def bytes_in(batch: Any) -> int:
+    """Of the tensors in the usual containers. Any other may lead to the whole data set."""
+    size = 0
+    for thing in walk.flat_tensors(batch) or walk.Tree(batch, _is_unusual).leaves:
+        is_sized = type(thing) is torch.Tensor or (
+            isinstance(thing, torch.Tensor) and not torch.nn.parameter.is_lazy(thing)
+        )
+        size += thing.nbytes if is_sized and thing.layout is torch.strided else 0
+    return size
 
 
 @dataclass(frozen=True)

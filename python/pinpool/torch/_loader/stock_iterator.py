@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from pinpool.torch._compat.modes import uncompiled
-from pinpool.torch._loader.stats import Counters
+from pinpool.torch._loader.stats import Counters, bytes_in
 from pinpool.torch._transfer import walk
+from pinpool.torch._transfer.own_moves import call_to, has_to
 
 
 class StockIterator:
@@ -25,7 +26,7 @@ class StockIterator:
     ) -> None:
         self.stock = stock
         self._counters = counters
-        self._move = device and partial(walk.call_to, device=device, non_blocking=has_workers)
+        self._move = device and partial(call_to, device=device, non_blocking=has_workers)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("stock"), name)
@@ -41,8 +42,8 @@ class StockIterator:
         start = time.monotonic()
         batch = next(self.stock)
         self._counters.worker_wait_seconds += time.monotonic() - start
-        self._counters.count(walk.bytes_in(batch), self._counters.why_stock)
+        self._counters.count(bytes_in(batch), self._counters.why_stock)
         if not self._move:
             return batch
-        has_to = partial(walk.has_method, name="to")
-        return walk.convert_leaves(batch, has_to, self._move)
+        tree = walk.Tree(batch, has_to)
+        return tree.with_leaves(map(self._move, tree.leaves), keeps_weak_references=True)

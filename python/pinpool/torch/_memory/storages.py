@@ -47,4 +47,7 @@ def tensor_on(
     offset: int = 0,
 ) -> torch.Tensor:
     """Without strides it is contiguous. It is no view, which detach_ would refuse."""
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+    # In deterministic mode torch.empty fills, and cannot for the narrowest floats.
+    kind = torch.uint8 if dtype.is_floating_point and dtype.itemsize == 1 else dtype
+    tensor = torch.empty(0, dtype=kind, device=storage.device)
+    return (tensor if kind is dtype else tensor.view(dtype)).set_(storage, offset, shape, strides)

@@ -1,8 +1,9 @@
 """Moving many tensors at once, with the results of .to(). What is not plain bytes goes by that."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from operator import itemgetter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from pinpool import _native, _pytorch
 from pinpool._interop import entered, packed_words
 from pinpool._pool import pool_for
 from pinpool.torch._allocator import shim
+from pinpool.torch._compat import wrappers
 from pinpool.torch._compat.tensors import is_traced
 from pinpool.torch._memory.blocks import new_blocks, tensor_in
 from pinpool.torch._memory.forks import keep_for_children
@@ -23,12 +25,13 @@ Source = tuple[Tensor, int]
 Move = Callable[[list[Source]], list[Tensor]]
 
 _MIN_HUGE_BYTES = 4 << 20
-_PLAIN_TYPES, _STRIDED = (Tensor, torch.nn.Parameter), torch.strided
+_STRIDED = torch.strided
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
 def _plain_address(tensor: Tensor, has_grad: bool) -> int:
     if (
-        type(tensor) in _PLAIN_TYPES
+        type(tensor) in PLAIN_TYPES
         and (tensor.is_cpu or tensor.is_cuda)
         and tensor.layout is _STRIDED
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
@@ -42,25 +45,59 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
-def move_all(tensors: Iterable[Tensor], move: Move) -> dict[int, Tensor]:
-    """Gives the results by the sources' ids. Tensors that are the same view are moved once."""
+def _move_unwrapped(tensors: list[Tensor], groups: Iterable[int], move: Move) -> list[Tensor]:
     is_watched, has_grad = is_traced(), torch.is_grad_enabled()
     sources: list[Source] = []
-    ties: list[tuple[Tensor, Tensor]] = []
-    by_address: dict[int, Tensor] = {}
-    by_layout: dict[tuple[object, ...], Tensor] = {}  # only of those that share an address
-    for tensor in tensors:
+    ties: dict[int, int] = {}  # to the index of the first that is the same view
+    by_address: dict[tuple[int, int], int] = {}
+    by_layout: dict[tuple[object, ...], int] = {}  # only of those that share an address
+    for index, (tensor, group) in enumerate(zip(tensors, groups, strict=False)):
         address = 0 if is_watched else _plain_address(tensor, has_grad)
-        if address and (first := by_address.setdefault(address, tensor)) is not tensor:
-            by_layout.setdefault(_layout(first), first)
-            if (first := by_layout.setdefault(_layout(tensor), tensor)) is not tensor:
-                ties.append((tensor, first))
+        if address and (first := by_address.setdefault((address, group), index)) != index:
+            by_layout.setdefault((group, *_layout(tensors[first])), first)
+            if (first := by_layout.setdefault((group, *_layout(tensor)), index)) != index:
+                ties[index] = first
                 continue
         sources.append((tensor, address))
-    results = dict(zip(map(id, map(itemgetter(0), sources)), move(sources), strict=True))
-    for tensor, first in ties:
-        results[id(tensor)] = tensor if results[id(first)] is first else results[id(first)]
+    results = move(sources)
+    for index, first in ties.items():
+        has_stayed = results[first] is tensors[first]
+        results.insert(index, tensors[index] if has_stayed else results[first].detach())
     return results
+
+
+def _inner(tensor: Tensor) -> list[Tensor] | None:
+    if type(tensor) in PLAIN_TYPES or (inner := wrappers.inner_tensors(tensor)) is None:
+        return None
+    return inner if wrappers.is_sharded(tensor) or not tensor.is_nested else None
+
+
+def _unwrapped(tensor: Tensor) -> list[Tensor]:
+    inner = _inner(tensor)
+    return [tensor] if inner is None else [part for each in inner for part in _unwrapped(each)]
+
+
+def _rewrapped(tensor: Tensor, results: Iterator[Tensor], device: torch.device) -> Tensor:
+    if (inner := _inner(tensor)) is None:
+        return next(results)
+    moved = [_rewrapped(each, results, device) for each in inner]
+    has_stayed = inner and all(map(operator.is_, inner, moved))
+    return tensor if has_stayed else wrappers.with_inner_tensors(tensor, moved, device)
+
+
+def move_all(
+    tensors: list[Tensor], groups: Iterable[int], device: torch.device, move: Move
+) -> list[Tensor]:
+    """Those of one group that are the same view are copied once, and their results share memory.
+
+    A wrapper's inner tensors move with the rest. Its gradient does not flow back.
+    """
+    if PLAIN_TYPES.issuperset(map(type, tensors)):
+        return _move_unwrapped(tensors, groups, move)
+    parts = [*map(_unwrapped, tensors)]
+    groups = [group for group, each in zip(groups, parts, strict=False) for _ in each]
+    results = iter(_move_unwrapped([*chain.from_iterable(parts)], groups, move))
+    return [_rewrapped(tensor, results, device) for tensor in tensors]
 
 
 def upload(sources: list[Source], device: torch.device) -> list[Tensor]:

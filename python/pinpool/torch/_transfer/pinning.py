@@ -16,7 +16,7 @@ def from_the_pool(pin: Callable[[], _Tree]) -> _Tree:
     """With no shim, or no room, the tree's tensors are in PyTorch's own pinned memory."""
     tree, was_served = shim.serve_during(pin)
     if not was_served:
-        keep_for_children(*walk.find(tree, walk.is_tensor).values())
+        keep_for_children(*walk.Tree(tree, walk.is_tensor, once=True).leaves)
     return tree
 
 

@@ -1,15 +1,13 @@
 """The header of a safetensors file: 8 bytes of length, then JSON with each tensor's place."""
 
 import json
-import os
 import reprlib
-import stat
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from pinpool._errors import InvalidError
+from pinpool.torch._transfer.open_file import OpenFile
 
 MAX_HEADER_BYTES = 100_000_000  # the format's limit
 _MAX_TENSOR_BYTES = 2**63 - 1
@@ -36,17 +34,6 @@ class Entry(NamedTuple):
     name: str
     dtype: torch.dtype
     shape: list[int]
-
-
-def read_start(path: Path, size: int) -> bytes:
-    """Refuses what stands in for the file, and what would block."""
-    if not stat.S_ISREG(path.stat().st_mode):
-        raise InvalidError("it is not a regular file")
-    with path.open("rb") as file:
-        start = file.read(size)
-    if start.startswith(b"version https://git-lfs"):
-        raise InvalidError("it is a Git LFS pointer, not the data; run `git lfs pull`")
-    return start
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -116,11 +103,11 @@ def _header_size(start: bytes, file_size: int) -> int:
     return size
 
 
-def read_header(path: Path) -> list[Entry]:
+def read_header(file: OpenFile) -> list[Entry]:
     """Gives the tensors in the file's order. Together they fill the rest of it exactly."""
-    file_size = os.path.getsize(path)
-    end = 8 + _header_size(read_start(path, 32), file_size)
-    header = parse_object(read_start(path, end)[8:], "its header")
+    file_size = file.size
+    end = 8 + _header_size(file.read_start(32), file_size)
+    header = parse_object(file.read_start(end)[8:], "its header")
     metadata = header.pop("__metadata__", None)
     if metadata is not None and not (
         isinstance(metadata, dict) and all(isinstance(text, str) for text in metadata.values())

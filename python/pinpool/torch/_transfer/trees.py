@@ -1,82 +1,85 @@
 """Trees of tensors, and modules, between the host and a GPU."""
 
-from collections.abc import Callable, Iterator, MappingView
+from collections import Counter
+from collections.abc import Iterator, MappingView
 from functools import partial
-from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import Module
-from torch.nn.utils.rnn import PackedSequence
+from torch.nn import Parameter
 
-from pinpool.torch._compat import tensors
+from pinpool.torch._compat import wrappers
+from pinpool.torch._compat.modes import uncompiled
+from pinpool.torch._compat.tensors import is_traced
 from pinpool.torch._memory.waiting import wait_for
 from pinpool.torch._transfer import moves, walk
+from pinpool.torch._transfer.containers import is_container
+from pinpool.torch._transfer.own_moves import has_to, move_by_own_to
+from pinpool.torch._transfer.snapshots import take_snapshot, tensors_to_wait_for
 
 Tree = TypeVar("Tree")
 
 
-def _tensors_of(module: Module) -> Iterator[Tensor]:
-    for parameter in module.parameters(recurse=False):
-        yield parameter
-        if parameter.grad is not None:
-            yield parameter.grad
-    yield from (buffer for buffer in module.buffers(recurse=False) if not buffer.requires_grad)
+def _moves_with_the_rest(leaf: Any) -> bool:
+    """The others need their own to(): for its code, or to record a gradient."""
+    if type(leaf) in moves.PLAIN_TYPES or wrappers.is_sharded(leaf):
+        return True
+    is_wrapper = walk.is_tensor(leaf) and wrappers.is_wrapper(leaf)
+    return type(leaf).to is Tensor.to and not (is_wrapper and (leaf.requires_grad or is_traced()))
 
 
-def _movable_tensors(module: Module, found: dict[int, Tensor]) -> dict[int, Tensor]:
-    found.update(
-        (id(tensor), tensor)
-        for tensor in _tensors_of(module)
-        if type(tensor) in (Tensor, torch.nn.Parameter)
-    )
-    for child in module.children():
-        if tensors.converts_all_its_tensors(child):
-            _movable_tensors(child, found)
-    return found
+def _move_leaves(leaves: list[Any], device: torch.device, move: moves.Move) -> list[Any]:
+    """A leaf that occurs again is moved again, in the next group, unless it is a Parameter."""
+    firsts: dict[int, int] = {}
+    repeats: Counter[int] = Counter()
+    together: dict[int, int] = {}  # the group of each, by its index
+    alone, same = [], {}
+    for index, leaf in enumerate(leaves):
+        group = 0
+        if (first := firsts.setdefault(id(leaf), index)) != index:
+            if isinstance(leaf, Parameter):
+                same[index] = first
+                continue
+            group = repeats[first] = repeats[first] + 1
+        if type(leaf) is Tensor or _moves_with_the_rest(leaf):
+            together[index] = group
+        else:
+            alone.append(index)
+    moved = moves.move_all([leaves[index] for index in together], together.values(), device, move)
+    if len(moved) == len(leaves):
+        return moved
+    results = dict(zip(together, moved, strict=True))
+    results |= {index: move_by_own_to(leaves[index], device, move) for index in alone}
+    return [results[same.get(index, index)] for index in range(len(leaves))]
 
 
-def _move_module(module: Module, device: torch.device, move: moves.Move) -> Module:
-    """The module's own to() runs, with its checks and its bookkeeping, and finds the work done."""
-
-    def prepare() -> Callable[[Tensor], Tensor]:
-        sources = _movable_tensors(module, {})
-        with torch.no_grad():
-            results = moves.move_all(sources.values(), move)
-        wait_for(results.values(), in_any_memory=False)  # the module's own code may read them
-        return lambda tensor: results[id(tensor)] if id(tensor) in sources else tensor
-
-    tensors.move_module(module, device, prepare)
-    return module
+def _move_tree(root: Any, device: torch.device, move: moves.Move) -> Any:
+    tree = walk.Tree(root, has_to)
+    return tree.with_leaves(_move_leaves(tree.leaves, device, move))
 
 
-def _move_tree(
-    tree: Any, device: torch.device, move: moves.Move, *, copies_all: bool = False
-) -> Any:
-    # A PackedSequence keeps one of its tensors on the CPU.
-    kinds = (Tensor, Module) if device.type == "cpu" else (Tensor, Module, PackedSequence)
+def _pin_tree(root: Any) -> Any:
+    """A container's own to() may do nothing if it is on the host already."""
+    cpu, move = torch.device("cpu"), partial(moves.download_pinned, is_snapshot=False)
 
-    def is_leaf(thing: Any) -> bool:
-        return isinstance(thing, kinds)
+    def pin_items(container: object) -> Any:
+        if not is_container(container):
+            return container
+        items = walk.Tree(container, walk.is_tensor)
+        return items.with_leaves(_move_leaves(items.leaves, cpu, move))
 
-    leaves = walk.find(tree, is_leaf)
-    results = moves.move_all([leaf for leaf in leaves.values() if isinstance(leaf, Tensor)], move)
-
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):  # its container makes a new one for each access
-            return moves.move_all([leaf], move)[id(leaf)]
-        return _move_module(leaf, device, move) if isinstance(leaf, Module) else leaf.to(device)
-
-    return walk.replace(tree, is_leaf, results, convert, copies_all=copies_all)
+    tree = walk.Tree(root, has_to)
+    return tree.with_leaves(map(pin_items, _move_leaves(tree.leaves, cpu, move)))
 
 
+@uncompiled
 def to_device(tree: Tree, device: torch.device | str | int = "cuda") -> Tree:
     """Returns the tree with each tensor as .to(device) gives it, but copies them all at once.
 
-    A tree is a tensor, or nested mappings, sequences, named tuples and dataclasses. A module is
-    moved in place. The results are for the current stream, and the sources may change at once.
-    Raises what .to() would, and CudaError if a copy fails.
+    A tree is a tensor, or nested mappings, sequences, named tuples and dataclasses. A module, or
+    any object that has a method to, is moved by that. The results are for the current stream, and
+    the sources may change at once. Raises what .to() would, and CudaError if a copy fails.
 
     >>> batch = pinpool.torch.to_device({"images": images, "labels": labels})
     """
@@ -84,19 +87,22 @@ def to_device(tree: Tree, device: torch.device | str | int = "cuda") -> Tree:
     return _move_tree(tree, target, partial(moves.upload, device=target))  # type: ignore[no-any-return]
 
 
+@uncompiled
 def to_host(tree: Tree, *, pin_memory: bool = False, non_blocking: bool = False) -> Tree:
     """Returns the tree with each tensor on the CPU, after the current stream's earlier work.
 
     With pin_memory they are pinned, or it raises BudgetError. With non_blocking too it takes a
-    snapshot, and returns while the copies run: call wait before reading.
+    snapshot: a deep copy, which returns while the GPU fills it. Call wait before reading that.
+    InvalidError names a part that cannot be copied.
 
     >>> snapshot = pinpool.torch.to_host(model.state_dict(), pin_memory=True, non_blocking=True)
     """
-    is_snapshot = pin_memory and non_blocking
-    move = partial(moves.download_pinned, is_snapshot=is_snapshot) if pin_memory else moves.download
-    return _move_tree(tree, torch.device("cpu"), move, copies_all=is_snapshot)  # type: ignore[no-any-return]
+    if pin_memory:
+        return take_snapshot(tree) if non_blocking else _pin_tree(tree)  # type: ignore[no-any-return]
+    return _move_tree(tree, torch.device("cpu"), moves.download)  # type: ignore[no-any-return]
 
 
+@uncompiled
 def wait(tree: object) -> None:
     """Returns when the tree's tensors on the host have their data, from to_host or from copy_.
 
@@ -104,9 +110,5 @@ def wait(tree: object) -> None:
 
     >>> pinpool.torch.wait(snapshot); torch.save(snapshot, "checkpoint.pt")
     """
-    found: list[Tensor] = []
     parts = list(tree) if isinstance(tree, MappingView | Iterator) else tree  # type: ignore[arg-type]
-    for leaf in walk.find(parts, lambda thing: isinstance(thing, Tensor | Module)).values():
-        is_module = isinstance(leaf, Module)
-        found += chain.from_iterable(map(_tensors_of, leaf.modules())) if is_module else [leaf]
-    wait_for(found, in_any_memory=True)
+    wait_for(tensors_to_wait_for(parts), in_any_memory=True)

@@ -1,310 +1,172 @@
-"""Walking the containers of a tree, or of a batch."""
+"""The one walk over a tree or a batch. It has a stack of its own, so no tree is too deep."""
 
-import copy
-import dataclasses
 import gc
-import operator
 import weakref
-from collections import UserDict, UserString, defaultdict
-from collections.abc import (
-    Callable,
-    Iterable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    MutableSequence,
-    Sequence,
-)
-from contextlib import suppress
-from functools import cache, partial
-from itertools import cycle
-from types import FunctionType, MemberDescriptorType, ModuleType
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
-import torch
+from torch import Tensor
 
-ATOMS = frozenset({int, float, bool, str, bytes, bytearray, range, type(None)})
-_BUILTIN_CONTAINERS = frozenset({dict, list, tuple})
-
-_CODE = (type, FunctionType, ModuleType)
-
-IsLeaf = Callable[[Any], bool]
-Convert = Callable[[Any], Any]
-
-
-def has_method(thing: Any, name: str) -> bool:
-    return callable(getattr(type(thing), name, None))
-
-
-def _is_container(thing: Any) -> bool:
-    kind = type(thing)
-    return kind in _BUILTIN_CONTAINERS or (
-        kind not in ATOMS
-        and (isinstance(thing, Mapping | Sequence) or dataclasses.is_dataclass(kind))
-    )
+from pinpool.torch._transfer.containers import ATOMS, Contents, base_of, is_container_type
 
 
 def is_tensor(thing: Any) -> bool:
-    return isinstance(thing, torch.Tensor)
+    return issubclass(type(thing), Tensor)
 
 
-def moves_itself(thing: Any) -> bool:
-    """For a loader: whatever has a method named to, or is no container and has pin_memory."""
-    return has_method(thing, "to") or (has_method(thing, "pin_memory") and not _is_container(thing))
+def flat_tensors(batch: Any) -> list[Tensor]:
+    """Of a dict, list or tuple that has nothing else. A walk would slow a small batch."""
+    kind = type(batch)
+    parts = [*batch.values()] if kind is dict else [*batch] if kind in (list, tuple) else []
+    return parts if {*map(type, parts)} == {Tensor} else []
 
 
-def call_to(thing: Any, device: torch.device, *, non_blocking: bool) -> Any:
-    """No signature tells whether it takes non_blocking: one with **kwargs may pass them on."""
-    try:
-        result = thing.to(device, non_blocking=non_blocking)
-    except TypeError as error:
-        if "keyword argument" not in str(error) and "non_blocking" not in str(error):
-            raise
-        result = thing.to(device)
-    return thing if result is None else result  # it has moved in place
+def with_flat_tensors(batch: Any, tensors: list[Tensor]) -> Any:
+    return dict(zip(batch, tensors, strict=True)) if type(batch) is dict else type(batch)(tensors)
 
 
-def find(tree: Any, is_leaf: IsLeaf) -> dict[int, Any]:
-    """Gives a tree's leaves, in order, each once, by their ids."""
-    found: dict[int, Any] = {}
-    _find([tree], is_leaf, found, {})
-    return found
+Place = tuple["_Node", int]  # a container, and the index of one of its parts
 
 
-# Not a closure: one that calls itself would keep the tensors until the next garbage collection.
-def _find(
-    things: Iterable[Any], is_leaf: IsLeaf, found: dict[int, Any], seen: dict[int, Any]
-) -> None:
-    for thing in things:
-        if is_leaf(thing):
-            found[id(thing)] = thing
-        elif _is_container(thing) and id(thing) not in seen:
-            seen[id(thing)] = thing  # kept alive, so that no id is used twice
-            _find([*items_of(thing).values(), *_attributes(thing).values()], is_leaf, found, seen)
+class _Node(Contents):
+    """One visit to a container."""
+
+    def __init__(self, container: Any, number: int, first_leaf: int) -> None:
+        super().__init__(container)
+        self.places: list[Place] = []  # where it occurs
+        self.number, self.first_leaf = number, first_leaf
+        self.oldest = number + 1  # the lowest number that it leads back to, if that is lower
+        self.has_no_leaves = self.is_changed = False
+        self.result: Any = None
+
+    def become(self, result: Any) -> None:
+        self.result = result
+        for node, index in self.places:
+            node.parts[index] = result
 
 
-def flat_contents(batch: Any) -> list[Any]:
-    """Of a dict, list or tuple, and otherwise none. A walk costs a small batch a sixth more."""
-    if type(batch) is dict:
-        return [*batch.values()]
-    return [*batch] if type(batch) in _BUILTIN_CONTAINERS else []
+def path_to(place: Place) -> str:
+    """Such as ['ema'].shadow."""
+    labels, (node, index) = [], place
+    while node.places:
+        labels.append(node.label(index))
+        node, index = node.places[0]
+    return "".join(reversed(labels))
 
 
-def with_flat_contents(batch: Any, contents: Iterable[Any]) -> Any:
-    if type(batch) is dict:
-        return dict(zip(batch, contents, strict=True))
-    return type(batch)(contents)
-
-
-def bytes_in(thing: Any, depth: int = 8) -> int:
-    """Of the tensors in the usual containers. Reading any other might run a user's code."""
-    if isinstance(thing, torch.Tensor):
-        is_sized = thing.layout is torch.strided and not torch.nn.parameter.is_lazy(thing)
-        return thing.nbytes if is_sized else 0
-    thing = thing.data if isinstance(thing, UserDict) else thing
-    if depth == 0 or not isinstance(thing, dict | list | tuple):
-        return 0
-    contents = dict.values(thing) if isinstance(thing, dict) else thing
-    return sum([bytes_in(each, depth - 1) for each in contents if type(each) not in ATOMS])
-
-
-def replace(
-    tree: Any, is_leaf: IsLeaf, known: dict[int, Any], convert: Convert, *, copies_all: bool = False
-) -> Any:
-    """Replaces the leaves: by what is known for their ids, or else by converting them.
-
-    copies_all: the result shares no container that can change.
-    """
-    return _replace(is_leaf, convert, Walker(known, _writable_copy, copies_all=copies_all), tree)
-
-
-def convert_leaves(batch: Any, is_leaf: IsLeaf, convert: Convert) -> Any:
-    """A container that the batch refers to weakly changes in place, or the reference would die."""
-
-    def target(container: Any) -> Any:
-        in_place = type(container) not in _BUILTIN_CONTAINERS and _refers_weakly(batch, container)
-        return container if in_place else _writable_copy(container)
-
-    return _replace(is_leaf, convert, Walker({}, target), batch)
-
-
-def _refers_weakly(batch: Any, container: Any) -> bool:
+def _refers_weakly(root: Any, container: Any) -> bool:
     """Looks into any object, but not far."""
-    wanted, level = {*map(id, weakref.getweakrefs(container))}, [batch]
+    wanted, level = {*map(id, weakref.getweakrefs(container))}, [root]
     for _ in range(8 if wanted else 0):
-        level = gc.get_referents(*[each for each in level[:9999] if not isinstance(each, _CODE)])
+        data = (e for e in level[:9999] if not isinstance(e, type | FunctionType | ModuleType))
+        level = gc.get_referents(*data)
         if not wanted.isdisjoint(map(id, level)):
             return True
     return False
 
 
-def _replace(is_leaf: IsLeaf, convert: Convert, walker: "Walker", thing: Any) -> Any:
-    if is_leaf(thing):
-        return walker.known[id(thing)] if id(thing) in walker.known else convert(thing)
-    if _is_container(thing):
-        return walker.convert_contents(thing, partial(_replace, is_leaf, convert, walker))
-    return thing
+class Tree:
+    """leaves has what is_leaf accepts, in order, once for each time that it occurs.
 
+    A container that occurs twice is walked twice, unless it lies on a cycle, or once is set.
+    any_object: it enters every object of a Python class, and not only containers.
+    atoms: the types about which is_leaf is not asked.
+    """
 
-def _differ(before: dict[Any, Any], after: dict[Any, Any]) -> bool:
-    return any(map(operator.is_not, before.values(), after.values()))
-
-
-class Walker:
-    """A container that occurs twice is converted twice, unless it leads to a cycle."""
-
-    def __init__(self, known: dict[int, Any], target: Convert, *, copies_all: bool = False) -> None:
-        self.known = known  # results, by the ids of things that are kept alive
-        self._target = target  # gives what takes a container's converted contents
-        self._copies_all = copies_all
-        self._again: dict[int, Iterator[Any]] = {}
-        self._open: set[int] = set()
-        self._cyclic: dict[int, tuple[Any, Any]] = {}  # the original stays, so its id is not reused
-        self._back_references = 0
-
-    def _converted(self, things: dict[Any, Any], convert: Convert) -> dict[Any, Any]:
-        known, again = self.known, self._again
-        if again:
-            return {
-                k: next(again[id(v)]) if id(v) in again else convert(v) for k, v in things.items()
-            }
-        return {k: known[id(v)] if id(v) in known else convert(v) for k, v in things.items()}
-
-    def _converted_attributes(
+    def __init__(
         self,
-        attributes: dict[str, Any],
-        convert: Convert,
-        before: Iterable[Any],
-        after: Iterable[Any],
-    ) -> dict[str, Any]:
-        """They may hold the items again, which then get the same results, in the same order."""
-        results = defaultdict(list)
-        for item, result in zip(before, after, strict=True):
-            results[id(item)].append(result)
-        outer = self._again
-        self._again = {**{key: cycle(each) for key, each in results.items()}, **outer}
-        converted = self._converted(attributes, convert)
-        self._again = outer
-        return converted
+        root: Any,
+        is_leaf: Callable[[Any], bool],
+        *,
+        once: bool = False,
+        any_object: bool = False,
+        atoms: frozenset[type] = ATOMS,
+    ) -> None:
+        self.leaves: list[Any] = []
+        self.places: list[Place] = []  # of the leaves
+        self._root, self._top = root, _Node([root], 0, 0)
+        self._nodes: list[_Node] = []  # each after its contents
+        self._walk(is_leaf, base_of if any_object else is_container_type, atoms, once=once)
 
-    def convert_contents(self, container: Any, convert: Convert) -> Any:
-        """Gives a container of the same type, or the same one if nothing in it has changed."""
-        identity = id(container)
-        if identity in self._open and identity not in self._cyclic:
-            self._cyclic[identity] = container, self._target(container)
-        if identity in self._cyclic:
-            self._back_references += 1
-            return self._cyclic[identity][1]
+    def _walk(
+        self,
+        is_leaf: Callable[[Any], bool],
+        enters: Callable[[type], Any],
+        atoms: frozenset[type],
+        *,
+        once: bool,
+    ) -> None:
+        leaves, places = self.leaves, self.places
+        known: dict[int, _Node] = {}
+        stack: list[tuple[_Node, Iterator[tuple[int, Any]]]]
+        stack = [(self._top, enumerate(self._top.parts))]
+        while True:
+            node, parts = stack[-1]
+            for index, part in parts:
+                if type(part) in atoms:
+                    continue
+                if is_leaf(part):
+                    leaves.append(part)
+                    places.append((node, index))
+                elif child := known.get(id(part)):
+                    if not child.has_no_leaves:
+                        child.places.append((node, index))
+                        node.oldest = min(node.oldest, child.number)
+                elif enters(type(part)):
+                    child = _Node(part, len(self._nodes) + len(stack), len(leaves))
+                    known[id(part)] = child
+                    child.places.append((node, index))
+                    has_only_atoms = atoms.issuperset(map(type, child.parts))
+                    stack.append((child, enumerate(() if has_only_atoms else child.parts)))
+                    break
+            else:
+                if node is self._top:
+                    return
+                self._nodes.append(stack.pop()[0])
+                stack[-1][0].oldest = min(stack[-1][0].oldest, node.oldest)
+                node.has_no_leaves = len(leaves) == node.first_leaf and node.oldest >= node.number
+                if not (once or node.has_no_leaves or node.oldest <= node.number):
+                    del known[id(node.container)]
 
-        items, attributes = items_of(container), _attributes(container)
-        back_references = self._back_references
-        self._open.add(identity)
-        new_items, new_attributes = self._converted(items, convert), attributes
-        if attributes:
-            new_attributes = self._converted_attributes(
-                attributes, convert, items.values(), new_items.values()
-            )
-        self._open.remove(identity)
+    def containers(self) -> list[tuple[Any, Place]]:
+        """Each comes after those in it."""
+        return [(node.container, node.places[0]) for node in self._nodes]
 
-        if identity in self._cyclic:
-            converted = _filled(self._cyclic[identity][1], new_items, new_attributes)
-        elif not (_differ(items, new_items) or _differ(attributes, new_attributes)):
-            converted = self._target(container) if self._copies_all else container
-        elif type(container) is dict:
-            converted = new_items
-        else:
-            converted = _filled(self._target(container), new_items, new_attributes)
-        if self._back_references > back_references:
-            self._cyclic[identity] = container, converted
-        return converted
+    def _set_leaves(self, results: Iterable[Any]) -> list[_Node]:
+        """Gives the containers that change."""
+        changed = []
+        for (node, index), result in zip(self.places, results, strict=True):
+            if node.parts[index] is not result:
+                node.parts[index] = result
+                changed.append(node)
+        while changed:
+            if not (node := changed.pop()).is_changed:
+                node.is_changed = True
+                changed += [parent for parent, _ in node.places]
+        return [node for node in self._nodes if node.is_changed]
 
+    def with_leaves(self, results: Iterable[Any], *, keeps_weak_references: bool = False) -> Any:
+        """Gives the tree with these in place of its leaves. Call it once.
 
-def items_of(container: Any) -> dict[Any, Any]:
-    if isinstance(container, Mapping):
-        return dict(container.items())
-    if not isinstance(container, Sequence) or isinstance(container, str | bytes | UserString):
-        return {}
-    return {} if ATOMS.issuperset(map(type, container)) else dict(enumerate(container))
-
-
-@cache
-def _slots_of(kind: type) -> list[str]:
-    """Only those of __slots__: a built-in type's members are no part of its contents."""
-    members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
-    return [member.__name__ for member in members if isinstance(member, MemberDescriptorType)]
-
-
-def _own_attributes(thing: Any) -> dict[str, Any]:
-    namespace = getattr(thing, "__dict__", {})
-    found = {} if namespace is thing else dict(namespace)
-    kind: type = type(thing)
-    for name in _slots_of(kind):
-        with suppress(AttributeError):
-            found[name] = object.__getattribute__(thing, name)  # __getattr__ might give an item
-    return found
-
-
-def _attributes(container: Any) -> dict[str, Any]:
-    if type(container) in _BUILTIN_CONTAINERS or isinstance(container, Sequence):
-        return {}
-    return _own_attributes(container)
-
-
-def _writable_copy(container: Any) -> Any:
-    """One that cannot be written to is given as it is."""
-    if not isinstance(container, Mapping | Sequence):
-        return copy.copy(container)
-    if not isinstance(container, MutableMapping | MutableSequence):
-        return container
-    try:
-        return _unshared(container, {})
-    except TypeError:
-        return dict(container) if isinstance(container, Mapping) else list(container)
-
-
-def _unshared(container: Any, copies: dict[int, Any]) -> Any:
-    """A wrapper's shallow copy would write to the original's items."""
-    if id(container) in copies:
-        return copies[id(container)][1]
-    clone = copy.copy(container)
-    copies[id(container)] = container, clone
-    if getattr(container, "__dict__", None) is container:  # its items are its attributes
-        object.__setattr__(clone, "__dict__", clone)
-        return clone
-    for name, inner in _own_attributes(clone).items():
-        if isinstance(inner, MutableMapping | MutableSequence) and _has_attribute(clone, name):
-            object.__setattr__(clone, name, _unshared(inner, copies))
-    return clone
-
-
-def _has_attribute(thing: Any, name: Any) -> bool:
-    """Its __dict__ may be a property that lists its items."""
-    try:
-        object.__getattribute__(thing, name)
-    except (AttributeError, TypeError):
-        return False
-    return True
-
-
-def _with_items(target: Any, items: dict[Any, Any]) -> Any:
-    plain = items if isinstance(target, Mapping) else [*items.values()]
-    try:
-        if not isinstance(target, MutableMapping | MutableSequence):
-            make: Any = getattr(target, "_make", type(target))
-            return make(plain)
-        for key, item in items.items():
-            target[key] = item
-    except TypeError:
-        return plain
-    return target
-
-
-def _filled(target: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:
-    if isinstance(target, Mapping | Sequence):
-        target = _with_items(target, items)
-    if attributes and type(target) not in _BUILTIN_CONTAINERS:
-        present = _own_attributes(target)
-        for name, value in attributes.items():
-            if name not in present or present[name] is not value:
-                object.__setattr__(target, name, value)
-    return target
+        A container in which something changes is made anew, and any other is the original.
+        keeps_weak_references: one to which the tree refers weakly changes in place.
+        """
+        changed = self._set_leaves(results)
+        tuples = deque(node for node in changed if node.base is tuple)
+        for node in changed:
+            if node.base is tuple:
+                node.become(node)  # until its items exist
+            elif keeps_weak_references and _refers_weakly(self._root, node.container):
+                node.become(node.container)
+            else:
+                node.become(node.new_empty())
+        while tuples:
+            if _Node in map(type, (node := tuples.popleft()).parts):
+                tuples.append(node)
+            else:
+                node.become(node.new_tuple())
+        for node in changed:
+            node.fill(node.result)
+        return self._top.parts[0]

@@ -200,6 +200,26 @@ def test_the_pace_follows_steps_that_are_longer_than_its_patience(monkeypatch):
     assert max(leads[-4:]) <= pacing.BATCHES_AHEAD
 
 
+@pytest.mark.parametrize(("size", "fences"), [(MIB // 4, 6), (MIB, 31)])
+def test_few_small_batches_are_paced_while_the_gpu_keeps_up(monkeypatch, size, fences):
+    recorded = []
+    monkeypatch.setattr(pacing.Pacer, "_record", lambda *_: recorded.append(0) or (0, 0))
+    assert len([*DataLoader(samples.Filled([size] * 30), device="cuda")]) == 30
+    assert len(recorded) == fences
+
+
+def test_a_registered_collate_function_may_give_a_tensor_that_is_still_downloading(monkeypatch):
+    buffer, sevens = torch.zeros(99).pin_memory(), torch.full((99,), 7.0).cuda()
+
+    def download(*_, **__):
+        keep_busy(torch.cuda.current_stream(), 0.1)
+        return {"data": buffer.copy_(sevens, non_blocking=True)}
+
+    batches = iter(DataLoader([1j], device="cuda"))
+    monkeypatch.setitem(torch.utils.data._utils.collate.default_collate_fn_map, complex, download)
+    assert next(batches)["data"].cpu().eq(7).all()
+
+
 @pytest.mark.simulator(TWO_GPUS)
 @pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.long), 1])
 @pytest.mark.parametrize("how", ["pin_memory=True", "device='cuda:1'"])

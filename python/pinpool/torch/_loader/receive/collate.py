@@ -9,17 +9,14 @@ from torch import Tensor
 
 from pinpool.torch._compat.collate import collate_with
 from pinpool.torch._memory import layout
+from pinpool.torch._transfer import walk
 from pinpool.torch._transfer.pinning import from_the_pool
-from pinpool.torch._transfer.walk import ATOMS
 
 
 def _has_only_builtin_containers(sample: Any) -> bool:
     """Any other may decide what is pinned or moves, or expect tensors on the CPU."""
-    if type(sample) is dict:
-        return all(map(_has_only_builtin_containers, sample.values()))
-    if type(sample) in (list, tuple):
-        return all(map(_has_only_builtin_containers, sample))
-    return type(sample) in ATOMS or type(sample) is Tensor or type(sample).__module__ == "numpy"
+    leaves = walk.Tree(sample, lambda thing: type(thing) not in (dict, list, tuple)).leaves
+    return all(kind is Tensor or kind.__module__ == "numpy" for kind in map(type, leaves))
 
 
 def collate_pinned(samples: list[Any]) -> Any:

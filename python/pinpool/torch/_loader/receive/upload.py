@@ -6,6 +6,7 @@ stream: their copy is short, and following each on two streams would cost more.
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,8 @@ from pinpool.torch._compat import cuda
 from pinpool.torch._loader.ipc.format import ALIGNMENT
 from pinpool.torch._memory.layout import has_plain_data, is_dense, is_large_and_pinned, is_plain
 from pinpool.torch._transfer import walk
+from pinpool.torch._transfer.containers import is_container
+from pinpool.torch._transfer.own_moves import call_to, has_to, only_moves
 
 _MAX_PACK_BYTES = 12 << 20  # from here on, staging's threads are faster
 _MIN_BATCHED_COPIES = 8
@@ -30,6 +33,10 @@ _PER_THREAD_STREAM = 2
 def side_stream(device: torch.device) -> torch.cuda.Stream:
     """One for all loaders and epochs, because PyTorch caches device memory for each stream."""
     return torch.cuda.Stream(device)
+
+
+def _moves_or_pins_itself(thing: object) -> bool:
+    return has_to(thing) or (hasattr(type(thing), "pin_memory") and not is_container(thing))
 
 
 class Started(NamedTuple):
@@ -46,18 +53,14 @@ class _UploadMode(TorchFunctionMode):
         super().__init__()
         self._device, self._upload = device, upload
 
-    def _only_moves(self, arguments: list[Any]) -> bool:
-        named = [each for each in arguments if type(each) is not bool]
-        return [*map(type, named)] == [torch.device] and named == [self._device]
-
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if (func is not Tensor.to and func is not Tensor.cuda) or not args[0].is_cpu:
             return func(*args, **kwargs)
-        device, (source, *how) = self._device, args
-        if is_plain(source) and self._only_moves([*how, *kwargs.values()]):
+        device, source = self._device, args[0]
+        if is_plain(source) and only_moves(func, args, kwargs, device):
             return self._upload([source])[0]
         if not has_plain_data(source) or source.is_pinned():
             result = func(*args, **kwargs)
@@ -139,11 +142,11 @@ class Uploader:
 
         return self.finish(self.start(make, is_async=False))
 
-    def _upload(self, tensors: list[Tensor]) -> list[Tensor]:
+    def _upload(self, tensors: list[Tensor], *, is_new: bool = False) -> list[Tensor]:
         """As .to() it comes after a download into a source, and has read them when it returns."""
         if not tensors:
             return []
-        if has_pinned := any(map(Tensor.is_pinned, tensors)):
+        if has_pinned := not is_new and any(map(Tensor.is_pinned, tensors)):
             torch.cuda.current_stream(self.device).synchronize()
         sources = [tensor if is_dense(tensor) else tensor.clone() for tensor in tensors]
         if has_pinned and any(map(is_large_and_pinned, sources)):
@@ -163,25 +166,22 @@ class Uploader:
 
         return self.finish(self.start(make, is_async=False))[0]
 
-    def move(self, batch: Any, pin: Callable[[Any], Any]) -> Any:
-        """pin is for what can only pin itself."""
-        if (flat := walk.flat_contents(batch)) and all(map(is_plain, flat)):
-            return walk.with_flat_contents(batch, self._upload(flat))
-        plain = [*filter(is_plain, walk.find(batch, walk.moves_itself).values())]
-        moved = dict(zip(map(id, plain), self._upload(plain), strict=True))
-        given: set[int] = set()
+    def move(self, batch: Any, pin: Callable[[Any], Any], *, is_new: bool = False) -> Any:
+        """pin is for what can only pin itself. is_new: none of its tensors can be pinned."""
+        if (flat := walk.flat_tensors(batch)) and all(map(has_plain_data, flat)):
+            return walk.with_flat_tensors(batch, self._upload(flat, is_new=is_new))
+        tree = walk.Tree(batch, _moves_or_pins_itself)
+        are_plain = [*map(is_plain, tree.leaves)]
+        moved = self._upload([*compress(tree.leaves, are_plain)], is_new=is_new)[::-1]
 
-        def convert(leaf: Any) -> Any:
-            if id(leaf) in given:
-                return moved[id(leaf)].clone()
-            if id(leaf) in moved:
-                given.add(id(leaf))
-                return moved[id(leaf)]
+        def convert(leaf: Any, was_moved: bool) -> Any:
+            if was_moved:
+                return moved.pop()
             if type(leaf) is Tensor and leaf.device == self.device:
                 return leaf
-            if not walk.has_method(leaf, "to"):
+            if not has_to(leaf):
                 return pin(leaf)
             with _UploadMode(self.device, self._upload):
-                return walk.call_to(leaf, self.device, non_blocking=True)
+                return call_to(leaf, self.device, non_blocking=True)
 
-        return walk.convert_leaves(batch, walk.moves_itself, convert)
+        return tree.with_leaves(map(convert, tree.leaves, are_plain), keeps_weak_references=True)

@@ -13,7 +13,7 @@ from pinpool.torch._compat.tensors import reduce_subclass
 from pinpool.torch._loader.ipc import handles
 from pinpool.torch._loader.ipc.format import MIN_BLOCK_BYTES
 from pinpool.torch._memory.layout import has_plain_data, is_plain
-from pinpool.torch._transfer.walk import ATOMS
+from pinpool.torch._transfer.containers import ATOMS
 
 _MIN_LONG_LIST = 16
 

@@ -7,7 +7,7 @@ batch refers to it. Anything in doubt is left to PyTorch's own code, or to the o
 import dataclasses
 import sys
 from collections import OrderedDict, UserDict, defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -17,9 +17,9 @@ from torch import Tensor
 
 from pinpool.torch._compat.libraries import converts_as_tensor_does, is_transformers_dict
 from pinpool.torch._memory import layout
-from pinpool.torch._transfer.walk import ATOMS
+from pinpool.torch._transfer import walk
+from pinpool.torch._transfer.containers import ATOMS, attributes_of
 
-_SCALARS = ATOMS - {range}  # which pinning makes a list
 _OWN_CODE = """
     to pin_memory __getattr__ __setattr__ __getstate__ __setstate__ __reduce__ __reduce_ex__
 """
@@ -65,56 +65,53 @@ class Survey:
         self.is_simple = True
         self.first_left: str | None = None  # what the first part is that others must pin or move
         self._references, self._plain_data, self._moves = references, plain_data, moves
-        things = [batch]
-        while things:
-            if type(thing := things.pop()) not in _SCALARS:
-                contents = [*self._look_at(thing)]
-                if not _SCALARS.issuperset(map(type, contents)):
-                    things += reversed(contents)
+        walk.Tree(batch, self._stops_at, atoms=ATOMS - {range})  # which pinning makes a list
 
-    def _look_at(self, thing: Any) -> Iterable[Any]:
-        """Gives the contents of a container that is understood."""
+    def _is_understood(self, container: Any) -> bool:
+        """The walk enters attributes, and pinning does not."""
+        kind: type = type(container)
+        if kind in (dict, defaultdict) or _is_plain_sequence(kind):
+            return True
+        if kind in (OrderedDict, UserDict):
+            return [*attributes_of(container)] == ["data"] * (kind is UserDict)
+        return self._moves and _is_plain_dataclass(kind)
+
+    def _stops_at(self, thing: Any) -> bool:
         kind: type = type(thing)
         references = self._references.get(id(thing), int(kind is tuple))  # of atoms, if not there
         if references != 1 and not _holds_no_tensor(thing):
             cause = " that occurs twice" if kind in (Tensor, dict, list, tuple) else ""
-            return self._leave(thing, f"an object of type {kind.__name__}{cause}")
-        if isinstance(thing, Tensor):
-            return self._look_at_tensor(thing)
-        if kind in (dict, OrderedDict, defaultdict):
-            return thing.values()  # type: ignore[no-any-return]
-        if _is_plain_sequence(kind):
-            return thing  # type: ignore[no-any-return]
-        if kind is UserDict:
-            return [thing.data]
-        if self._moves and _is_plain_dataclass(kind):
-            return [*vars(thing).values()]
-        if is_transformers_dict(kind) and self._references.get(id(thing.data)) == 1:
+            self._leave(thing, f"an object of type {kind.__name__}{cause}")
+        elif isinstance(thing, Tensor):
+            self._look_at_tensor(thing)
+        elif self._is_understood(thing):
+            return False
+        elif is_transformers_dict(kind) and self._references.get(id(thing.data)) == 1:
             self.is_simple = False
-            return [value for value in thing.data.values() if isinstance(value, Tensor)]
-        if _holds_no_tensor(thing):
-            return ()
-        return self._leave(thing, f"an object of type {kind.__name__}")
+            for tensor in filter(walk.is_tensor, thing.data.values()):
+                self._stops_at(tensor)
+        elif not _holds_no_tensor(thing):
+            self._leave(thing, f"an object of type {kind.__name__}")
+        return True
 
-    def _look_at_tensor(self, tensor: Tensor) -> Iterable[Any]:
+    def _look_at_tensor(self, tensor: Tensor) -> None:
         plain: Tensor | None = tensor
         if (kind := type(tensor)) is not Tensor:
             self.is_simple = False
             keeps_type = _inherits(kind, Tensor) and converts_as_tensor_does(kind)
             plain = self._plain_data.get(id(tensor)) if keeps_type else None
         if plain is None or not layout.has_plain_data(plain):
-            return self._leave(tensor, f"a {kind.__name__} that has more to it than its bytes")
+            self._leave(tensor, f"a {kind.__name__} that has more to it than its bytes")
         # Pinning keeps a view's gaps and overlaps. A move closes them, which can take more room.
-        if not (layout.is_dense(plain) or (self._moves and plain.nbytes <= layout.span(plain))):
-            return self._leave(tensor, "a view with gaps or overlaps")
-        self.direct.add(id(plain))
-        return ()
+        elif not (layout.is_dense(plain) or (self._moves and plain.nbytes <= layout.span(plain))):
+            self._leave(tensor, "a view with gaps or overlaps")
+        else:
+            self.direct.add(id(plain))
 
-    def _leave(self, thing: Any, what: str) -> Iterable[Any]:
+    def _leave(self, thing: Any, what: str) -> None:
         self.is_simple = False
         kind = type(thing)
         is_entered = hasattr(kind, "pin_memory") or issubclass(kind, Mapping | Sequence)
         is_moved = self._moves and (hasattr(kind, "to") or dataclasses.is_dataclass(kind))
         if (is_entered or is_moved) and kind is not range:
             self.first_left = self.first_left or what
-        return ()

@@ -1,0 +1,172 @@
+"""Snapshots. copy.deepcopy makes them, and is handed a pinned copy in place of each tensor."""
+
+import copy
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.overrides import TorchFunctionMode
+
+from pinpool._errors import Error, InvalidError
+from pinpool.torch._compat import tensors, wrappers
+from pinpool.torch._memory.waiting import wait_for
+from pinpool.torch._transfer import containers, moves, walk
+
+_COPYING = ("__deepcopy__", "__reduce_ex__", "__reduce__", "__getstate__")
+_READ_NO_DATA = {"__get__", "detach", "requires_grad_", "dim", "numel", "size", "stride"}
+_CPU = torch.device("cpu")
+_download = partial(moves.download_pinned, is_snapshot=True)
+
+Memo = dict[Any, Any]
+
+
+def _tensors_of(module: Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def tensors_to_wait_for(tree: Any) -> list[Tensor]:
+    """Those in any object of a Python class, with the parameters' gradients."""
+    found: list[Tensor] = []
+    kinds = (Tensor, Module)
+    for leaf in walk.Tree(
+        tree, lambda thing: issubclass(type(thing), kinds), once=True, any_object=True
+    ).leaves:
+        found += [leaf] if walk.is_tensor(leaf) else _tensors_of(leaf)
+    return found + [p.grad for p in found if type(p) is Parameter and p.grad is not None]
+
+
+@cache
+def _has_own_copying(kind: type) -> bool:
+    """Then only its own code knows which of its parts are copied."""
+    base = containers.base_of(kind)
+    return not base or any(getattr(kind, n, None) is not getattr(base, n, None) for n in _COPYING)
+
+
+def _is_copied_whole(thing: object) -> bool:
+    kind: type = type(thing)
+    return _has_own_copying(kind)
+
+
+def _has_data(tensor: Tensor) -> bool:
+    return wrappers.is_sharded(tensor) or not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
+
+
+def _is_copied_ahead(thing: Any) -> bool:
+    usual = (Tensor.__deepcopy__, Parameter.__deepcopy__)
+    return walk.is_tensor(thing) and type(thing).__deepcopy__ in usual and _has_data(thing)
+
+
+def _data_of(tensor: Tensor) -> Tensor:
+    is_direct = type(tensor) in moves.PLAIN_TYPES or wrappers.is_wrapper(tensor)
+    return tensor if is_direct else tensors.plain_view(tensor)
+
+
+class _Copier(TorchFunctionMode):
+    """Sees the tensors that an object's own code copies, and any that it reads too early."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.copies: list[Tensor] = []
+
+    def start(self, sources: list[Tensor]) -> list[Tensor]:
+        """Gives tensors of the same types, without their attributes and gradients."""
+        groups = [id(each) if isinstance(each, Parameter) else 0 for each in sources]
+        with torch.no_grad():
+            copies = moves.move_all([*map(_data_of, sources)], groups, _CPU, _download)
+        for index, source in enumerate(sources):
+            if wrappers.is_sharded(source):  # it is complete, and warns at each question
+                continue
+            if type(copies[index]) is not type(source) and not wrappers.is_wrapper(source):
+                copies[index] = tensors.of_type(type(source), copies[index])
+            if source.requires_grad and not copies[index].requires_grad:
+                copies[index].requires_grad_()
+        self.copies += copies
+        return copies
+
+    def copy_the_rest(self, source: Tensor, made: Tensor, memo: Memo) -> None:
+        if type(source).__deepcopy__ is Parameter.__deepcopy__:  # which copies no more
+            return
+        if type(made) is not type(source) or wrappers.is_sharded(source):
+            return
+        if source.is_leaf and source.grad is not None:
+            grad = source.grad
+            with self:
+                grad = copy.deepcopy(grad, memo)
+            made.grad = grad
+        if vars(source) or type(source) is not Tensor:
+            tensors.drop_cached_attributes(source)
+            present = containers.attributes_of(made)
+            for name, value in containers.attributes_of(source).items():
+                if name not in present:
+                    with self:
+                        containers.set_attributes(made, [(name, copy.deepcopy(value, memo))])
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is Tensor.__deepcopy__ and _has_data(args[0]):
+            source, memo = args
+            memo[id(source)] = made = self.start([source])[0]
+            self.copy_the_rest(source, made, memo)
+            return made
+        is_clone = func in (Tensor.clone, torch.clone) and len(args) == 1 and args[0].is_cuda
+        if is_clone and {*kwargs.values()} <= {torch.preserve_format}:  # as in Parameter's
+            made = self.start([args[0]])[0]
+            self.copy_the_rest(args[0], made, {})
+            return made
+        if getattr(func, "__name__", "") not in _READ_NO_DATA:
+            wait_for(walk.Tree((args, kwargs), walk.is_tensor).leaves, in_any_memory=False)
+        return func(*args, **kwargs)
+
+
+def _deepcopy(thing: Any, memo: Memo) -> None:
+    if type(thing) is MappingProxyType:  # which deepcopy refuses
+        memo[id(thing)] = MappingProxyType(copy.deepcopy(dict(thing), memo))
+    else:
+        copy.deepcopy(thing, memo)
+
+
+def _naming(thing: Any, place: walk.Place, work: Callable[..., None], *arguments: Any) -> None:
+    try:
+        work(thing, *arguments)
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        what = f"tree{walk.path_to(place)}, of type {type(thing).__name__}"
+        raise InvalidError(f"a snapshot cannot copy {what}: {error}") from error
+
+
+def _wait_for_hidden(copies: Iterable[Tensor], snapshot: Any) -> None:
+    """wait cannot find a tensor that only compiled code holds."""
+    found = tensors_to_wait_for(snapshot)
+    identities = {*map(id, found)}
+    if missing := [each for each in copies if id(each) not in identities]:
+        known = {part.data_ptr() for each in found for part in tensors.tensors_with_data(each)}
+        parts = (part for each in missing for part in tensors.tensors_with_data(each))
+        wait_for((part for part in parts if part.data_ptr() not in known), in_any_memory=False)
+
+
+def take_snapshot(root: Any) -> Any:
+    """It copies from the leaves up, so that deepcopy never goes deep, and an error has a place."""
+    tree = walk.Tree(root, _is_copied_whole, once=True, any_object=True)
+    leaves = [*zip(tree.leaves, tree.places, strict=True)]
+    for leaf, place in leaves[:]:
+        if isinstance(leaf, Module) and not hasattr(leaf, "__deepcopy__"):
+            leaves += [(tensor, place) for tensor in _tensors_of(leaf)]
+    ahead = {id(leaf): (leaf, place) for leaf, place in leaves if _is_copied_ahead(leaf)}
+    copier = _Copier()
+    memo = dict(zip(ahead, copier.start([leaf for leaf, _ in ahead.values()]), strict=True))
+    for source, place in ahead.values():
+        _naming(source, place, copier.copy_the_rest, memo[id(source)], memo)
+    with copier:
+        for thing, place in leaves + tree.containers():
+            if id(thing) not in memo:
+                _naming(thing, place, _deepcopy, memo)
+        snapshot = copy.deepcopy(root, memo)
+    _wait_for_hidden(copier.copies, snapshot)
+    return snapshot
