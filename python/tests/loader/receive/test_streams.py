@@ -200,7 +200,7 @@ def test_the_pace_follows_steps_that_are_longer_than_its_patience(monkeypatch):
     assert max(leads[-4:]) <= pacing.BATCHES_AHEAD
 
 
-@pytest.mark.parametrize(("size", "fences"), [(MIB // 4, 6), (MIB, 31)])
+@pytest.mark.parametrize(("size", "fences"), [(MIB // 4, 10), (MIB, 31)])
 def test_few_small_batches_are_paced_while_the_gpu_keeps_up(monkeypatch, size, fences):
     recorded = []
     monkeypatch.setattr(pacing.Pacer, "_record", lambda *_: recorded.append(0) or (0, 0))

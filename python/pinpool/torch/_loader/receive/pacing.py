@@ -10,7 +10,8 @@ from pinpool.torch._compat.cuda import current_handle, gpus_in_use, on_gpu
 
 BATCHES_AHEAD = 2
 _PATIENCE_SECONDS = 1.0
-_SMALL_BYTES, _SMALL_BATCHES_SKIPPED = 1 << 20, 7
+_SMALL_BYTES = 1 << 20
+_CALM_STEPS = 8
 
 
 class Pacer:
@@ -26,7 +27,7 @@ class Pacer:
         self._steps: deque[list[tuple[int, int]]] = deque()  # each one's fences
         self._waited = 0.0  # for the oldest of them
         self._longest_wait = 0.0
-        self._skips = 0
+        self._calm = 0  # the batches since the last wait
 
     def _record(self, gpu: int) -> tuple[int, int]:
         return on_gpu(gpu, _native.record_fence, self._pool, current_handle(gpu))
@@ -37,23 +38,21 @@ class Pacer:
         It gives up, because a stream may be waiting for something that the program does later.
         """
         # A step slows a small batch by a tenth, so most are skipped while the GPU keeps up.
-        if self._skips and 0 < last_bytes < _SMALL_BYTES:
-            self._skips -= 1
+        self._calm += 1
+        if self._calm > _CALM_STEPS and self._calm % _CALM_STEPS and 0 < last_bytes < _SMALL_BYTES:
             return 0.0
-        self._skips = 0
         gpus = gpus_in_use() if self._gpu is None else [self._gpu]
         self._steps.append([*map(self._record, gpus)])
         waited, patience = 0.0, max(_PATIENCE_SECONDS, 2 * self._longest_wait)
         while len(self._steps) > BATCHES_AHEAD:
             if all(map(self._is_over, self._steps[0])):
                 self._steps.popleft()
-                self._skips = 0 if self._waited or waited else _SMALL_BATCHES_SKIPPED
                 self._longest_wait = max(self._longest_wait, self._waited)
                 self._waited = 0.0
             elif waited >= patience:
                 break
             else:
-                start = time.monotonic()
+                start, self._calm = time.monotonic(), 0
                 time.sleep(min(0.00005 + waited / 8, 0.001))  # the GPU has other batches meanwhile
                 waited += (slept := time.monotonic() - start)
                 self._waited += slept
