@@ -202,7 +202,7 @@ def test_half_a_download_is_not_taken_for_the_whole(tmp_path, variant):
     }
     for name, shard in shards.items():
         save_file({name: torch.ones(1)}, tmp_path / shard)
-        with pytest.raises(ValueError, match=r"but no index|only variants"):
+        with pytest.raises(ValueError, match=r"but no index|but variants"):
             load_safetensors(tmp_path)
     index = write_index(tmp_path, shards).rename(
         tmp_path / f"model.safetensors.index{variant}.json"
@@ -258,6 +258,10 @@ def test_a_folder_gives_its_default_weights(tmp_path, names):
         "model.safetensors diffusion_pytorch_model.safetensors",
         "ema.safetensors.index.json weights.safetensors",
         "ema.safetensors pytorch_model.bin",
+        "model.fp16.safetensors value_head.safetensors",
+        "adapter_model.fp16.safetensors",
+        "weights.ema.safetensors",
+        "adam_optimizer.safetensors",
     ],
 )
 def test_a_folder_without_clear_default_weights_is_refused(tmp_path, names):
@@ -265,6 +269,17 @@ def test_a_folder_without_clear_default_weights_is_refused(tmp_path, names):
     with pytest.raises(pinpool.InvalidError, match="name one of") as error:
         load_safetensors(tmp_path)
     assert all(name in str(error.value) for name in names.split())
+
+
+def test_an_index_with_no_shard_left_is_passed_over_and_a_pipeline_refused(tmp_path):
+    make_folder(tmp_path, "model.safetensors")
+    write_index(tmp_path, {"a": "model-00001-of-00002.safetensors"})
+    assert [*load_safetensors(tmp_path)] == ["model.safetensors"]
+    (pipeline := tmp_path / "pipeline").mkdir()
+    make_folder(pipeline, "lora.safetensors")
+    (pipeline / "model_index.json").write_text("{}")
+    with pytest.raises(pinpool.InvalidError, match="subfolders"):
+        load_safetensors(pipeline)
 
 
 def test_an_index_may_name_the_one_file_beside_it_and_a_config_another(tmp_path):

@@ -109,8 +109,21 @@ class AsKey(dict):
     tensor = property(lambda self: next(iter(self)))
 
 
-FOUND_BY_WAIT = [Plain, Slotted, DropsItsLock, Clones, in_module, HidesAModule]
-OTHERS = [ReadsIt, InArray, lambda x: Compiled(print, x), lambda x: AsKey({x: 1})]
+class OwnNamespace(dict):
+    def __init__(self, tensor=None):
+        super().__init__(tensor=tensor)
+        self.__dict__ = self
+
+
+def as_attribute(tensor):
+    module = torch.nn.Module()
+    module.tensor = tensor
+    return module
+
+
+FOUND_BY_WAIT = [Plain, Slotted, DropsItsLock, Clones, in_module, HidesAModule, OwnNamespace]
+FOUND_BY_WAIT += [as_attribute, lambda x: Compiled(print, x), lambda x: AsKey({x: 1})]
+OTHERS = [ReadsIt, InArray]
 
 
 @pytest.mark.parametrize("hold", FOUND_BY_WAIT + OTHERS)
@@ -179,6 +192,34 @@ def test_a_tensor_keeps_its_gradient_and_attributes():
 def test_what_cannot_be_copied_is_named(bad):
     with pytest.raises(pinpool.InvalidError, match=re.escape("tree['ema'][1].tensor, of type")):
         take({"weights": torch.ones(2).cuda(), "ema": [0, Slotted(bad)]})
+
+
+def test_what_cannot_be_copied_in_a_module_is_named():
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    model[0].lock = threading.Lock()
+    with pytest.raises(pinpool.InvalidError, match=re.escape("['0'].lock, of type lock")):
+        take(model)
+
+
+@pytest.mark.filterwarnings("ignore:.*Masked", "ignore:.*implemented in __torch_dispatch__")
+def test_rare_kinds_of_tensor_are_copied():
+    class Tagged(torch.nn.Parameter):
+        def __init__(self, *_):
+            self.tag = 7
+
+    masked = torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False]))
+    tagged, copied = take([Tagged(torch.ones(2)), masked])
+    assert tagged.tag == 7 and tagged.is_pinned()
+    masked.get_data().zero_()
+    assert copied.get_data()[0] == 1
+
+
+@pytest.mark.slow
+def test_a_tensordicts_snapshot_can_be_moved_back():
+    on_gpu = pytest.importorskip("tensordict").TensorDict({"obs": torch.ones(4)}, [4]).to("cuda")
+    snapshot = take(on_gpu)
+    assert snapshot["obs"].is_pinned() and to_device(snapshot)["obs"].is_cuda
+    assert on_gpu.device.type == "cuda"
 
 
 def test_no_tree_is_too_deep_to_copy():

@@ -149,6 +149,14 @@ def test_an_attribute_follows_the_item_of_its_own_name():
     assert converted.inputs is converted["inputs"] is not converted["labels"] is converted.labels
 
 
+def test_a_dataclass_that_is_a_sequence_too_is_entered():
+    methods = {"__len__": lambda _: 1, "__getitem__": lambda self, index: [self.value][index]}
+    kind = dataclasses.make_dataclass(
+        "Row", ["value"], bases=(collections.abc.Sequence,), namespace=methods
+    )
+    assert convert_leaves(kind(torch.tensor(1)), lambda leaf: leaf + 1)[0] == 2
+
+
 class Lazy(collections.abc.Sequence):
     def __init__(self):
         self.table, self.paths = torch.ones(9), ["one", "two"]

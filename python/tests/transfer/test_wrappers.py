@@ -92,6 +92,13 @@ def test_wrapped_parameters_keep_their_kind_and_their_ties(mesh):
     assert to_host(weight).grad_fn is not None
 
 
+def test_a_modules_wrapped_parameters_are_pinned(mesh):
+    module = torch.nn.Module()
+    module.weight = torch.nn.Parameter(distributed(torch.ones(9).cuda(), mesh))
+    weight = to_host(module, pin_memory=True).weight
+    assert weight.requires_grad and weight.to_local().is_pinned() and weight.to_local().eq(1).all()
+
+
 def test_a_collective_is_awaited_before_its_result_is_copied(monkeypatch):
     monkeypatch.setattr(collectives, "wait_tensor", lambda tensor: tensor.copy_(torch.ones(3)))
     pending = collectives.AsyncCollectiveTensor(torch.zeros(3).cuda())

@@ -2,8 +2,9 @@
 
 import copy
 import dis
+import sys
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from types import FunctionType, MethodType
 from typing import Any
@@ -71,3 +72,11 @@ def is_transformers_dict(kind: type) -> bool:
         return moves and original.get() is None and not hasattr(pinned, "pin_memory")
     except Exception:  # unknown code can fail in any way
         return False
+
+
+def forget_devices(copies: Iterable[Any]) -> None:
+    """A TensorDict would believe that it is still on the GPU, and skip a move to there."""
+    if kind := getattr(sys.modules.get("tensordict"), "TensorDictBase", None):
+        for each in copies:
+            if kind in type(each).__mro__:
+                each.clear_device_()

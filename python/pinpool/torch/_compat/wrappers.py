@@ -17,12 +17,19 @@ def is_sharded(tensor: Tensor) -> bool:
     return _is_of(tensor, "_shard.sharded_tensor.api", "ShardedTensor")
 
 
+def is_distributed(tensor: Tensor) -> bool:
+    kind = type(tensor)
+    return kind.__name__ == "DTensor" and kind.__module__.startswith("torch.distributed.tensor")
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def inner_tensors(tensor: Any) -> list[Tensor] | None:
     """None if it does not show them."""
+    if is_distributed(tensor):
+        return [tensor._local_tensor]
     if not hasattr(type(tensor), "__tensor_flatten__"):
         return [shard.tensor for shard in tensor.local_shards()] if is_sharded(tensor) else None
     if _is_of(tensor, "_functional_collectives", "AsyncCollectiveTensor"):
@@ -60,11 +67,15 @@ def _with_shards(tensor: Any, inner: list[Tensor], device: torch.device) -> Tens
 
 
 def with_inner_tensors(tensor: Any, inner: list[Tensor], device: torch.device) -> Tensor:
-    """Gives one like it around these, which are on that device."""
+    """Gives one like it around these, which are on that device. It needs no gradient."""
+    if is_distributed(tensor):  # the way below would make its specification anew
+        kind: Any = type(tensor)
+        return kind.__new__(kind, inner[0], tensor._spec, requires_grad=False)  # type: ignore[no-any-return]
     if is_sharded(tensor):
         return _with_shards(tensor, inner, inner[0].device if inner else device)
     if _is_of(tensor, "_functional_collectives", "AsyncCollectiveTensor"):
         return inner[0]
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     names, context = tensor.__tensor_flatten__()
     parts, left = {name: getattr(tensor, name) for name in names}, iter(inner)
     parts = {name: next(left) if isinstance(part, Tensor) else part for name, part in parts.items()}

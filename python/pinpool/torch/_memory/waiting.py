@@ -1,9 +1,12 @@
 """Waiting until no copy is running into tensors on the host."""
 
+import gc
 import os
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import cast
 
 import torch
 
@@ -11,6 +14,9 @@ from pinpool import _native, _pytorch
 from pinpool._errors import BusyError, ForkedError, UnknownPointerError
 from pinpool.torch._compat import cuda
 from pinpool.torch._compat.tensors import tensors_with_data
+
+_CODE = (type, FunctionType, ModuleType)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def _is_in_a_shared_mapping(address: int) -> bool:
@@ -33,6 +39,26 @@ def _is_pinned(tensor: torch.Tensor) -> bool:
             "tell whether it has its data; wait before the fork, and not after it"
         )
     return False
+
+
+def tensors_within(root: object) -> list[torch.Tensor]:
+    """Those that the garbage collector reaches from it, not through code; and their gradients."""
+    found: list[torch.Tensor] = []
+    seen: dict[int, object] = {}
+    level = [root]
+    while level:
+        new = {id(each): each for each in filter(gc.is_tracked, level) if id(each) not in seen}
+        seen |= new
+        data = [each for each in new.values() if not issubclass(type(each), _CODE)]
+        level = gc.get_referents(*data)
+        for each in data:
+            if torch.Tensor in type(each).__mro__:
+                found.append(tensor := cast(torch.Tensor, each))
+                if type(tensor) in _PLAIN_TYPES and tensor.is_leaf:
+                    level.append(tensor.grad)
+            elif torch.jit.ScriptModule in type(each).__mro__:
+                level += cast(torch.nn.Module, each).state_dict().values()
+    return found
 
 
 def wait_for(tensors: Iterable[torch.Tensor], *, in_any_memory: bool) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 ATOMS: frozenset[type] = frozenset({int, float, bool, str, bytes, bytearray, range, type(None)})
 _BASES = (OrderedDict, defaultdict, dict, list, deque, tuple, MappingProxyType, object)
 _MAPPINGS = (OrderedDict, defaultdict, dict, MappingProxyType)
+_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which no Python class has
 
 Name = str | MemberDescriptorType  # of an attribute: in __dict__, or a slot
 
@@ -36,7 +37,8 @@ def base_of(kind: type) -> Any:
     base: Any = next(base for base in _BASES if base in kind.__mro__)
     makers = (vars(each).get("__new__") for each in kind.__mro__)
     maker = next(each for each in makers if isinstance(each, BuiltinFunctionType))
-    return base if maker is base.__new__ or _is_struct(kind) else None
+    is_compiled = any(each.__flags__ & _IMMUTABLE for each in {*kind.__mro__} - {*base.__mro__})
+    return base if (maker is base.__new__ and not is_compiled) or _is_struct(kind) else None
 
 
 def is_container(thing: object) -> bool:
@@ -78,6 +80,12 @@ def set_attributes(thing: Any, attributes: Iterable[tuple[Name, Any]]) -> None:
             namespace[name] = value
 
 
+def keep_own_namespace(original: Any, made: Any) -> None:
+    """For a dict whose items are its attributes."""
+    if issubclass(type(original), dict) and _namespace(original) is original:
+        object.__setattr__(made, "__dict__", made)
+
+
 class Contents:
     """parts has a container's items, and then those of its attributes that may lead to tensors."""
 
@@ -105,7 +113,9 @@ class Contents:
         store = self._store_in(self.container, attributes.values())
         keys = {id(item): key for key, item in dict.items(store)}
         # Its items are in a container. A tensor beside that may be the table behind lazy items.
-        wraps_items = self.base is object and issubclass(type(self.container), Sequence)
+        kind = type(self.container)
+        is_sequence = self.base is object and issubclass(kind, Sequence)
+        wraps_items = is_sequence and not dataclasses.is_dataclass(kind)
         for name, value in attributes.items():
             if type(value) in ATOMS or (wraps_items and not is_container(value)):
                 continue
@@ -133,8 +143,7 @@ class Contents:
         made = self.base.__new__(type(self.container))
         if self.base is defaultdict:
             defaultdict.__init__(made, self.container.default_factory)
-        if _namespace(self.container) is self.container:  # its items are its attributes
-            object.__setattr__(made, "__dict__", made)
+        keep_own_namespace(self.container, made)
         return made
 
     def fill(self, target: Any) -> None:

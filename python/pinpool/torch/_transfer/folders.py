@@ -15,9 +15,11 @@ _DEFAULT = re.compile(rf"{_STEM}\.safetensors(\.index\.json)?$")
 _DEFAULT_AS_PICKLE = re.compile(r"(diffusion_)?pytorch_model\.bin(\.index\.json)?$")
 _ONE_OF_MANY = re.compile(r"-\d+-of-(?!0*1\D)\d+(\.[^.]+)?\.safetensors$")
 _DEFAULT_SHARD = re.compile(rf"{_STEM}(\.safetensors)?-\d+-of-\d+\.safetensors$")
+_DEFAULT_VARIANT = re.compile(rf"{_STEM}((-\d+-of-\d+)?\.(?!safetensors)|\..*\.json$)")
 _NOT_THE_WEIGHTS = re.compile(
-    r"^optimizer"
-    rf"|^{_STEM}(-\d+-of-\d+)?\.(?!safetensors)"  # a variant, such as model.fp16.safetensors
+    r"(^|[-_.])optim(izer)?s?[-_.\d]"
+    r"|^(adapter|pytorch)_model(-\d+-of-\d+)?\.(?!safetensors)"  # a variant
+    r"|\.(b?fp?\d+|(non_)?ema)[-.]"
     r"|\.safetensors\.(index\.[^.]+|[^.]+\.index)\.json$"  # a variant's index
 )
 
@@ -77,9 +79,16 @@ def _candidates(folder: Path) -> list[str]:
     whole = [name for name in found if not _ONE_OF_MANY.search(name)] or found
     for pickle in filter(_DEFAULT_AS_PICKLE.match, names):
         raise _refusal(folder, f"has its default weights in {pickle}, not as safetensors", whole)
-    if others := [name for name in found if not _NOT_THE_WEIGHTS.search(name)]:
+    if "model_index.json" in names:
+        raise _refusal(folder, "is a pipeline, whose models are in its subfolders", whole)
+    others = [name for name in found if not _NOT_THE_WEIGHTS.search(name)]
+    if others and not any(map(_DEFAULT_VARIANT.match, found)):
         return others
-    raise _refusal(folder, "has no default weights, only variants or an optimizer's state", whole)
+    raise _refusal(folder, "has no default weights, but variants or an optimizer's state", whole)
+
+
+def _has_no_shard_left(shards: Shards | None) -> bool:
+    return shards is not None and not any(map(Path.exists, {*shards.values()}))
 
 
 def find_checkpoint(path: Path) -> tuple[Path, Shards | None]:
@@ -89,6 +98,9 @@ def find_checkpoint(path: Path) -> tuple[Path, Shards | None]:
     if named := _named_in_config(path):
         return _with_shards(named)
     found = dict(_with_shards(path / name) for name in _candidates(path))
+    # transformers leaves the index behind when it saves one file in place of shards.
+    whole = {file: shards for file, shards in found.items() if not _has_no_shard_left(shards)}
+    found = whole or found
     listed = {shard for shards in found.values() for shard in (shards or {}).values()}
     names = [file.name for file in found if file not in listed]
     for shard in filter(_ONE_OF_MANY.search, names):

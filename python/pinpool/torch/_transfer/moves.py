@@ -3,7 +3,7 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from pinpool.torch._transfer.pinning import from_the_pool
 # A tensor, with its address if its bytes, type, shape and strides are all that there is to it.
 Source = tuple[Tensor, int]
 Move = Callable[[list[Source]], list[Tensor]]
+_Wrapper = tuple[Tensor, list[Tensor], list[Any]]  # with its inner tensors, and their _Wrappers
 
 _MIN_HUGE_BYTES = 4 << 20
 _STRIDED = torch.strided
@@ -72,17 +73,32 @@ def _inner(tensor: Tensor) -> list[Tensor] | None:
     return inner if wrappers.is_sharded(tensor) or not tensor.is_nested else None
 
 
-def _unwrapped(tensor: Tensor) -> list[Tensor]:
-    inner = _inner(tensor)
-    return [tensor] if inner is None else [part for each in inner for part in _unwrapped(each)]
-
-
-def _rewrapped(tensor: Tensor, results: Iterator[Tensor], device: torch.device) -> Tensor:
+def _unwrap(tensor: Tensor, parts: list[Tensor]) -> _Wrapper | None:
+    """Adds to parts the tensors that hold its data."""
     if (inner := _inner(tensor)) is None:
+        parts.append(tensor)
+        return None
+    return tensor, inner, [_unwrap(each, parts) for each in inner]
+
+
+def _rewrap(wrapper: _Wrapper | None, results: Iterator[Tensor], device: torch.device) -> Tensor:
+    if wrapper is None:
         return next(results)
-    moved = [_rewrapped(each, results, device) for each in inner]
+    tensor, inner, below = wrapper
+    moved = [_rewrap(each, results, device) for each in below]
     has_stayed = inner and all(map(operator.is_, inner, moved))
     return tensor if has_stayed else wrappers.with_inner_tensors(tensor, moved, device)
+
+
+def can_move(thing: Any) -> bool:
+    """Anything else needs its own to(): for its code, or to record a gradient."""
+    kind = type(thing)
+    if kind in PLAIN_TYPES or wrappers.is_sharded(thing):
+        return True
+    if kind.to is not Tensor.to:
+        return False
+    is_watched = is_traced() or (thing.requires_grad and torch.is_grad_enabled())
+    return not (is_watched and wrappers.is_wrapper(thing))
 
 
 def move_all(
@@ -94,10 +110,14 @@ def move_all(
     """
     if PLAIN_TYPES.issuperset(map(type, tensors)):
         return _move_unwrapped(tensors, groups, move)
-    parts = [*map(_unwrapped, tensors)]
-    groups = [group for group, each in zip(groups, parts, strict=False) for _ in each]
-    results = iter(_move_unwrapped([*chain.from_iterable(parts)], groups, move))
-    return [_rewrapped(tensor, results, device) for tensor in tensors]
+    parts: list[Tensor] = []
+    parts_groups: list[int] = []
+    shapes = []
+    for tensor, group in zip(tensors, groups, strict=False):
+        shapes.append(_unwrap(tensor, parts))
+        parts_groups += [group] * (len(parts) - len(parts_groups))
+    results = iter(_move_unwrapped(parts, parts_groups, move))
+    return [_rewrap(each, results, device) for each in shapes]
 
 
 def upload(sources: list[Source], device: torch.device) -> list[Tensor]:
@@ -148,11 +168,11 @@ def download(sources: list[Source]) -> list[Tensor]:
 
 def _pinned_by_pytorch(tensor: Tensor, *, is_snapshot: bool) -> Tensor:
     host = tensor.to("cpu", copy=is_snapshot)
-    if host.is_quantized or torch.nn.parameter.is_lazy(host):
+    if host.is_quantized or host.is_mkldnn or torch.nn.parameter.is_lazy(host):
         return host
     try:
         return from_the_pool(host.pin_memory)
-    except NotImplementedError:  # as for some layouts
+    except (NotImplementedError, TypeError):  # as for some layouts, and some wrappers
         return host
 
 

@@ -67,8 +67,8 @@ class _MovingMode(TorchFunctionMode):
 
     def _move_ahead(self, tensors: list[Tensor]) -> None:
         """As to() does, it parts two tensors on one memory."""
-        sources = [*{id(t): t for t in tensors if type(t) in moves.PLAIN_TYPES}.values()]
         with torch.no_grad():
+            sources = [*{id(each): each for each in filter(moves.can_move, tensors)}.values()]
             results = moves.move_all(sources, count(), self._device, self._move)
         self._ready = {id(pair[0]): pair for pair in zip(sources, results, strict=True)}
 
@@ -76,7 +76,7 @@ class _MovingMode(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func not in _DEVICE_OF or type(args[0]) not in moves.PLAIN_TYPES:
+        if func not in _DEVICE_OF or not moves.can_move(args[0]):
             return func(*args, **kwargs)
         # What is asked for a subtree's first tensor will be asked for the rest.
         list_next, self._list_next = self._list_next, None

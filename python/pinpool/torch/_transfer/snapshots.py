@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from pinpool._errors import Error, InvalidError
 from pinpool.torch._compat import tensors, wrappers
-from pinpool.torch._memory.waiting import wait_for
+from pinpool.torch._compat.libraries import forget_devices
+from pinpool.torch._memory.waiting import tensors_within, wait_for
 from pinpool.torch._transfer import containers, moves, walk
 
 _COPYING = ("__deepcopy__", "__reduce_ex__", "__reduce__", "__getstate__")
@@ -22,21 +23,6 @@ _CPU = torch.device("cpu")
 _download = partial(moves.download_pinned, is_snapshot=True)
 
 Memo = dict[Any, Any]
-
-
-def _tensors_of(module: Module) -> list[Tensor]:
-    return [*module.parameters(), *module.buffers()]
-
-
-def tensors_to_wait_for(tree: Any) -> list[Tensor]:
-    """Those in any object of a Python class, with the parameters' gradients."""
-    found: list[Tensor] = []
-    kinds = (Tensor, Module)
-    for leaf in walk.Tree(
-        tree, lambda thing: issubclass(type(thing), kinds), once=True, any_object=True
-    ).leaves:
-        found += [leaf] if walk.is_tensor(leaf) else _tensors_of(leaf)
-    return found + [p.grad for p in found if type(p) is Parameter and p.grad is not None]
 
 
 @cache
@@ -51,11 +37,18 @@ def _is_copied_whole(thing: object) -> bool:
     return _has_own_copying(kind)
 
 
+def _is_compiled(thing: object) -> bool:
+    kind: type = type(thing)
+    return not containers.base_of(kind)
+
+
 def _has_data(tensor: Tensor) -> bool:
     return wrappers.is_sharded(tensor) or not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
 
 
 def _is_copied_ahead(thing: Any) -> bool:
+    if type(thing) is Tensor:
+        return not thing.is_meta
     usual = (Tensor.__deepcopy__, Parameter.__deepcopy__)
     return walk.is_tensor(thing) and type(thing).__deepcopy__ in usual and _has_data(thing)
 
@@ -63,6 +56,23 @@ def _is_copied_ahead(thing: Any) -> bool:
 def _data_of(tensor: Tensor) -> Tensor:
     is_direct = type(tensor) in moves.PLAIN_TYPES or wrappers.is_wrapper(tensor)
     return tensor if is_direct else tensors.plain_view(tensor)
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    """deepcopy takes only the data of one, and unties that."""
+    return type(tensor).__deepcopy__ is Parameter.__deepcopy__
+
+
+def _like(source: Tensor, data: Tensor) -> Tensor:
+    kind: Any = type(source)
+    if kind is not Tensor:
+        if wrappers.is_sharded(source):  # it is complete, and warns at each question
+            return data
+        if _is_parameter(source):
+            return kind(data, source.requires_grad)  # type: ignore[no-any-return]
+        if type(data) is not kind and not wrappers.is_wrapper(source):
+            data = tensors.of_type(kind, data)
+    return data.requires_grad_() if source.requires_grad else data
 
 
 class _Copier(TorchFunctionMode):
@@ -74,30 +84,24 @@ class _Copier(TorchFunctionMode):
 
     def start(self, sources: list[Tensor]) -> list[Tensor]:
         """Gives tensors of the same types, without their attributes and gradients."""
-        groups = [id(each) if isinstance(each, Parameter) else 0 for each in sources]
+        data, groups = sources, [0] * len(sources)
+        if {*map(type, sources)} != {Tensor}:  # the GPU is idle until the copies begin
+            data = [*map(_data_of, sources)]
+            groups = [id(each) if _is_parameter(each) else 0 for each in sources]
         with torch.no_grad():
-            copies = moves.move_all([*map(_data_of, sources)], groups, _CPU, _download)
-        for index, source in enumerate(sources):
-            if wrappers.is_sharded(source):  # it is complete, and warns at each question
-                continue
-            if type(copies[index]) is not type(source) and not wrappers.is_wrapper(source):
-                copies[index] = tensors.of_type(type(source), copies[index])
-            if source.requires_grad and not copies[index].requires_grad:
-                copies[index].requires_grad_()
+            copies = [*map(_like, sources, moves.move_all(data, groups, _CPU, _download))]
         self.copies += copies
         return copies
 
     def copy_the_rest(self, source: Tensor, made: Tensor, memo: Memo) -> None:
-        if type(source).__deepcopy__ is Parameter.__deepcopy__:  # which copies no more
-            return
-        if type(made) is not type(source) or wrappers.is_sharded(source):
+        if _is_parameter(source) or type(made) is not type(source) or wrappers.is_sharded(source):
             return
         if source.is_leaf and source.grad is not None:
             grad = source.grad
             with self:
                 grad = copy.deepcopy(grad, memo)
             made.grad = grad
-        if vars(source) or type(source) is not Tensor:
+        if vars(source) or not (type(source) is Tensor or wrappers.is_distributed(source)):
             tensors.drop_cached_attributes(source)
             present = containers.attributes_of(made)
             for name, value in containers.attributes_of(source).items():
@@ -128,22 +132,36 @@ def _deepcopy(thing: Any, memo: Memo) -> None:
     if type(thing) is MappingProxyType:  # which deepcopy refuses
         memo[id(thing)] = MappingProxyType(copy.deepcopy(dict(thing), memo))
     else:
-        copy.deepcopy(thing, memo)
+        containers.keep_own_namespace(thing, copy.deepcopy(thing, memo))
 
 
-def _naming(thing: Any, place: walk.Place, work: Callable[..., None], *arguments: Any) -> None:
+def _culprit(thing: Any) -> tuple[str, Any]:
+    """The first object of compiled code in it that cannot be copied, and the way there."""
+    inside = walk.Tree(thing, _is_compiled, once=True, any_object=True)
+    for leaf, place in zip(inside.leaves, inside.places, strict=True):
+        try:
+            walk.is_tensor(leaf) or copy.copy(leaf)
+        except TypeError:
+            return walk.path_to(place), leaf
+    return "", thing
+
+
+def _naming(thing: Any, place: walk.Place, work: Callable[..., object], *arguments: Any) -> None:
     try:
         work(thing, *arguments)
     except (Error, MemoryError):
         raise
     except Exception as error:
-        what = f"tree{walk.path_to(place)}, of type {type(thing).__name__}"
+        way, part = _culprit(thing)
+        if type(part).__name__ not in str(error):  # its owner may leave that out
+            way, part = "", thing
+        what = f"tree{walk.path_to(place)}{way}, of type {type(part).__name__}"
         raise InvalidError(f"a snapshot cannot copy {what}: {error}") from error
 
 
 def _wait_for_hidden(copies: Iterable[Tensor], snapshot: Any) -> None:
-    """wait cannot find a tensor that only compiled code holds."""
-    found = tensors_to_wait_for(snapshot)
+    """wait cannot find a tensor that only compiled code holds, such as NumPy's."""
+    found = tensors_within(snapshot)
     identities = {*map(id, found)}
     if missing := [each for each in copies if id(each) not in identities]:
         known = {part.data_ptr() for each in found for part in tensors.tensors_with_data(each)}
@@ -157,10 +175,15 @@ def take_snapshot(root: Any) -> Any:
     leaves = [*zip(tree.leaves, tree.places, strict=True)]
     for leaf, place in leaves[:]:
         if isinstance(leaf, Module) and not hasattr(leaf, "__deepcopy__"):
-            leaves += [(tensor, place) for tensor in _tensors_of(leaf)]
+            leaves += [(tensor, place) for tensor in (*leaf.parameters(), *leaf.buffers())]
     ahead = {id(leaf): (leaf, place) for leaf, place in leaves if _is_copied_ahead(leaf)}
     copier = _Copier()
-    memo = dict(zip(ahead, copier.start([leaf for leaf, _ in ahead.values()]), strict=True))
+    try:
+        memo = dict(zip(ahead, copier.start([leaf for leaf, _ in ahead.values()]), strict=True))
+    except (NotImplementedError, TypeError):  # from a tensor of some rare kind
+        for source, place in ahead.values():
+            _naming(source, place, lambda tensor: copier.start([tensor]))
+        raise
     for source, place in ahead.values():
         _naming(source, place, copier.copy_the_rest, memo[id(source)], memo)
     with copier:
@@ -168,5 +191,7 @@ def take_snapshot(root: Any) -> Any:
             if id(thing) not in memo:
                 _naming(thing, place, _deepcopy, memo)
         snapshot = copy.deepcopy(root, memo)
-    _wait_for_hidden(copier.copies, snapshot)
+    if len(copier.copies) > len(ahead) or not all(id(leaf) in ahead for leaf in tree.leaves):
+        _wait_for_hidden(copier.copies, snapshot)
+    forget_devices(memo.values())
     return snapshot

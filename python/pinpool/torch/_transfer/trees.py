@@ -9,28 +9,20 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from pinpool.torch._compat import wrappers
 from pinpool.torch._compat.modes import uncompiled
-from pinpool.torch._compat.tensors import is_traced
-from pinpool.torch._memory.waiting import wait_for
+from pinpool.torch._memory.waiting import tensors_within, wait_for
 from pinpool.torch._transfer import moves, walk
 from pinpool.torch._transfer.containers import is_container
 from pinpool.torch._transfer.own_moves import has_to, move_by_own_to
-from pinpool.torch._transfer.snapshots import take_snapshot, tensors_to_wait_for
+from pinpool.torch._transfer.snapshots import take_snapshot
 
 Tree = TypeVar("Tree")
 
 
-def _moves_with_the_rest(leaf: Any) -> bool:
-    """The others need their own to(): for its code, or to record a gradient."""
-    if type(leaf) in moves.PLAIN_TYPES or wrappers.is_sharded(leaf):
-        return True
-    is_wrapper = walk.is_tensor(leaf) and wrappers.is_wrapper(leaf)
-    return type(leaf).to is Tensor.to and not (is_wrapper and (leaf.requires_grad or is_traced()))
-
-
 def _move_leaves(leaves: list[Any], device: torch.device, move: moves.Move) -> list[Any]:
     """A leaf that occurs again is moved again, in the next group, unless it is a Parameter."""
+    if {*map(type, leaves)} == {Tensor} and len({*map(id, leaves)}) == len(leaves):
+        return moves.move_all(leaves, [0] * len(leaves), device, move)
     firsts: dict[int, int] = {}
     repeats: Counter[int] = Counter()
     together: dict[int, int] = {}  # the group of each, by its index
@@ -42,13 +34,11 @@ def _move_leaves(leaves: list[Any], device: torch.device, move: moves.Move) -> l
                 same[index] = first
                 continue
             group = repeats[first] = repeats[first] + 1
-        if type(leaf) is Tensor or _moves_with_the_rest(leaf):
+        if type(leaf) is Tensor or moves.can_move(leaf):
             together[index] = group
         else:
             alone.append(index)
     moved = moves.move_all([leaves[index] for index in together], together.values(), device, move)
-    if len(moved) == len(leaves):
-        return moved
     results = dict(zip(together, moved, strict=True))
     results |= {index: move_by_own_to(leaves[index], device, move) for index in alone}
     return [results[same.get(index, index)] for index in range(len(leaves))]
@@ -111,4 +101,4 @@ def wait(tree: object) -> None:
     >>> pinpool.torch.wait(snapshot); torch.save(snapshot, "checkpoint.pt")
     """
     parts = list(tree) if isinstance(tree, MappingView | Iterator) else tree  # type: ignore[arg-type]
-    wait_for(tensors_to_wait_for(parts), in_any_memory=True)
+    wait_for(tensors_within(parts), in_any_memory=True)
