@@ -15,7 +15,7 @@ enum { REPEATS = 5, MAX_THREADS = 16 };
 enum contender { PINPOOL, PYTORCH, CUDA_POOL, HOSTALLOC, JEMALLOC, PINPOOL_JEMALLOC, CONTENDERS };
 
 /* sources.c */
-enum source { ON_HOSTALLOC, ON_REGISTER, ON_VMM, SOURCES };
+enum source { ON_HOSTALLOC, ON_REGISTER, ON_SHARED, ON_VMM, SOURCES };
 extern const char *const source_options[SOURCES];
 
 /* allocators.c. An entry is NULL if that contender is not on this host. */

@@ -62,10 +62,10 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = [
-    Workload(weights, 1, {"hostalloc": 1.02, "vmm": 1.01}, None),
-    Workload(batches, 9, {"hostalloc": 1.6, "vmm": 1.5}, 3),
-    Workload(phases, 1, {"hostalloc": 1.6, "vmm": 1.05}, 8),
-    Workload(growing, 1, {"hostalloc": 2.0, "vmm": 1.05}, 8),
+    Workload(weights, 1, {"shared": 1.02, "vmm": 1.01}, None),
+    Workload(batches, 9, {"shared": 1.6, "vmm": 1.5}, 3),
+    Workload(phases, 1, {"shared": 1.6, "vmm": 1.05}, 8),
+    Workload(growing, 1, {"shared": 2.0, "vmm": 1.05}, 8),
 ]
 
 
@@ -117,7 +117,7 @@ def bench_memory() -> None:
     tuned = [*TUNED_PEERS] if torch.__version__ >= "2.16" else []
     if not tuned:
         print("  PyTorch's thresholds are skipped: they need 2.16")
-    with processes("hostalloc", "vmm", PEER, *tuned) as contenders:
+    with processes("shared", "vmm", PEER, *tuned) as contenders:
         for workload in WORKLOADS:
             for name, call in contenders.items():
                 runs = [call(footprint, workload, seed) for seed in range(workload.seeds)]

@@ -151,7 +151,7 @@ static void run_on(enum source source, const struct workload *workload, void *de
         judge_at_most("ever pinned", ours.total, workload->total_limit, workload->total_limit);
 }
 
-/* register has hostalloc's chunks, and so its figures. */
+/* shared and register have hostalloc's chunks, and so its figures. */
 static void run_workloads(void *device)
 {
     for (size_t i = 0; i < sizeof workloads / sizeof *workloads; i++) {

@@ -10,7 +10,7 @@
 
 #define GIB (1024 * MIB)
 
-const char *const source_options[SOURCES] = {"source=hostalloc", "source=register", "source=vmm"};
+const char *const source_options[SOURCES] = {"source=hostalloc", "source=register", "source=shared", "source=vmm"};
 
 /* Pins through a pool's reserve, or with no options through bare cudaHostAlloc. */
 struct pin {
@@ -95,6 +95,7 @@ void bench_reserve(void)
     for (size_t row = 0; row <= SOURCES; row++)
         rates[row] = print_pin_rate(row);
     judge_at_least("register over cudaHostAlloc", rates[ON_REGISTER] / rates[SOURCES], 5, 8);
+    judge_at_least("shared over cudaHostAlloc", rates[ON_SHARED] / rates[SOURCES], 5, 8);
 }
 
 /* A thread that keeps launching a kernel and waiting for it. */

@@ -78,7 +78,7 @@ typedef struct pinpool_stats {
     uint64_t total_pinned_bytes; /* ever pinned */
     uint64_t pin_calls;
     uint64_t unpin_calls;
-    uint64_t max_pinned_bytes; /* the budget */
+    uint64_t max_pinned_bytes; /* the budget; if it is the default, live blocks may exceed it */
     uint64_t reserved_bytes;
     uint64_t metadata_bytes; /* ordinary memory spent on bookkeeping */
     uint64_t live_blocks;
@@ -93,13 +93,14 @@ typedef struct pinpool_stats {
 
 /* What a pool chose, and what it knew of the host. This struct only ever grows at its end. */
 typedef struct pinpool_description {
-    const char *source; /* as the option names it, and never "auto"; these texts are constants */
+    const char *source; /* the one that it pins with, so never "auto"; these texts are constants */
     int64_t device;     /* -1 before the first pin, and on the pageable source */
     int64_t numa_node;  /* that its memory is asked for on; -1 while that is left to the kernel */
     uint64_t ram_bytes;
     uint64_t cgroup_limit_bytes; /* 0 if there is none */
     uint64_t ranks;              /* on this host, which share the default budget */
     const char *ranks_from;      /* the launcher's variable, or NULL */
+    const char *source_reason;   /* why shared_or_hostalloc uses that source; otherwise NULL */
 } pinpool_description;
 
 /* A point on a stream. A plain value: copy it freely, and never release it. {0, 0} is reached. */
@@ -204,7 +205,8 @@ PINPOOL_API pinpool_status pinpool_reserve(pinpool_pool *pool, size_t bytes);
  * wait and lookup then treat them as a block. They must stay mapped until pinpool_unregister. At
  * the budget it waits as pinpool_alloc does. Gives INVALID for an overlap with pinned memory, for a
  * range that is not mapped, and for one that Linux cannot pin for writing, unless flags is
- * PINPOOL_REGISTER_READ_ONLY.
+ * PINPOOL_REGISTER_READ_ONLY. Before Linux 5.12, gives UNSUPPORTED for private memory that may be
+ * written to, unless it has MADV_DONTFORK.
  */
 PINPOOL_API pinpool_status pinpool_register(pinpool_pool *pool, void *memory, size_t size,
                                             unsigned flags);

@@ -74,6 +74,12 @@ PINPOOL_API pinpool_status pinpool_lazy_free(void *ptr, const pinpool_device_str
 /* Finishes the frees that were put off, where it can. pinpool_lazy_alloc and _free call it too. */
 PINPOOL_API void pinpool_lazy_flush(void);
 
+/*
+ * As pinpool_default; but if it makes the pool, and neither options nor PINPOOL_CONF names a source,
+ * that is shared_or_hostalloc.
+ */
+PINPOOL_API pinpool_status pinpool_lazy_default(const char *options, pinpool_pool **pool);
+
 /* Gives the present epoch, a number that each fork raises. Only later forks are followed. */
 PINPOOL_API uint32_t pinpool_lazy_fork_epoch(void);
 

@@ -1,6 +1,7 @@
 /* A handle keeps one thread from destroying what another is using. */
 #include "native.h"
 
+#include <pinpool/lazy.h>
 /* At exit nothing is closed, because that could wait for a stream for ever. */
 static void destroy(PyObject *object)
 {
@@ -45,7 +46,7 @@ int as_open_handle(PyObject *object, void *handle)
     const struct handle *checked = (struct handle *)object;
     pinpool_pool *pool;
     if (checked->is_default) {
-        PyObject *none = result_of(pinpool_default(NULL, &pool));
+        PyObject *none = result_of(pinpool_lazy_default(NULL, &pool));
         Py_XDECREF(none);
     } else if (!checked->resource.pointer) {
         (void)result_of(own_failure(PINPOOL_ERR_INVALID, "the pool is closed"));
@@ -58,6 +59,6 @@ pinpool_pool *pool_of(const struct handle *handle)
 {
     pinpool_pool *pool = handle->resource.pointer;
     if (handle->is_default)
-        (void)pinpool_default(NULL, &pool);
+        (void)pinpool_lazy_default(NULL, &pool);
     return pool;
 }

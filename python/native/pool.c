@@ -2,6 +2,7 @@
 #include "native.h"
 
 #include <pinpool/lazy.h>
+#include <pinpool/lazy.h>
 #include <pinpool/report.h>
 
 /* With a live block the destroy refuses at once, so there is nothing to wait for. */
@@ -31,7 +32,7 @@ FUNCTION(open_pool)
         return NULL;
     pinpool_pool *pool;
     pinpool_status status;
-    WAITING(NULL, status = (is_default ? pinpool_default : pinpool_create)(options, &pool));
+    WAITING(NULL, status = (is_default ? pinpool_lazy_default : pinpool_create)(options, &pool));
     if (status == PINPOOL_OK) {
         handle->is_default = is_default;
         handle->resource = (struct resource){is_default ? NULL : pool, close_pool, 1000, NULL};
@@ -89,7 +90,7 @@ FUNCTION(describe)
     pinpool_status status = pinpool_describe(pool_of(handle), &facts, sizeof facts);
     if (status != PINPOOL_OK)
         return result_of(status);
-    return Py_BuildValue("sKKKz", facts.source, (unsigned long long)facts.ram_bytes,
+    return Py_BuildValue("szKKKz", facts.source, facts.source_reason, (unsigned long long)facts.ram_bytes,
                          (unsigned long long)facts.cgroup_limit_bytes,
                          (unsigned long long)facts.ranks, facts.ranks_from);
 }

@@ -63,14 +63,21 @@ def _runtime_in_use() -> str:
 
 def _budget() -> str:
     pool = pinpool.default_pool()
-    source, ram, limit, ranks, ranks_from = _native.describe(pool)
+    ram, limit, ranks, ranks_from = _native.describe(pool)[2:]
     budget = pool.stats().max_pinned_bytes
     memory = f"the cgroup's {_size(limit)}" if 0 < limit < ram else f"{_size(ram)} of RAM"
     default = f"80% of {memory}" + (f", over {ranks} ranks ({ranks_from})" if ranks > 1 else "")
     with closing(Pool(source="pageable")) as plain:
         is_default = plain.stats().max_pinned_bytes == budget
     how = default if is_default else f"from PINPOOL_CONF, in place of {default}"
-    return f"{_size(budget)} on source={source}: {how}"
+    return f"{_size(budget)}: {how}"
+
+
+def _default_source() -> str:
+    with suppress(pinpool.Error):  # the features below say why
+        pinpool.default_pool().alloc(1)
+    source, reason, *_ = _native.describe(pinpool.default_pool())
+    return f"{source}, since {reason or 'PINPOOL_CONF asks for it'}"
 
 
 def _source(name: str) -> Callable[[], None]:
@@ -125,8 +132,9 @@ def _main() -> None:
     _attempt("CUDA's runtime", _runtime_in_use)
     _attempt("GPUs", lambda: _gpus() or "none")
     _attempt("Budget", _budget)
+    _attempt("Source", _default_source)
     print("Features")
-    for source in ("hostalloc", "register", "vmm", "pageable"):
+    for source in ("hostalloc", "shared", "register", "vmm", "pageable"):
         _attempt(f"source={source}", _source(source))
     _attempt("Pinning in place", _in_place)
     _attempt("The shim", _shim)

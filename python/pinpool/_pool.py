@@ -313,7 +313,7 @@ def default_pool(options: str | None = None, /, **more: Option) -> Pool:
     """Returns the process's own pool, which C code, PyTorch and CuPy share.
 
     The options are Pool's, and PINPOOL_CONF wins over them. Once the pool exists, options that
-    differ from its own raise BusyError.
+    differ from its own raise BusyError. If none names a source, that is shared_or_hostalloc.
 
     >>> print(pinpool.default_pool(max_pinned="16G").report())
     """
@@ -333,4 +333,4 @@ def pool_for(*, pinned: bool) -> Pool:
         return default_pool()
     except ForkedError:  # the trace's file is the parent's
         options = f"{_DefaultPool.options},{os.environ.get('PINPOOL_CONF', '')},trace=off"
-        return _pool_of_process(os.getpid(), options)
+        return _pool_of_process(os.getpid(), f"source=shared_or_hostalloc,{options}")

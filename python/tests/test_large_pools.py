@@ -128,3 +128,63 @@ def test_a_process_may_exit_while_its_registered_buffer_is_copied():
             stream.copy(device, registration.address)
         pinpool.record(registration.address, stream)
     """)
+
+
+@pytest.mark.parametrize("lacks", ["", "register", "host_pointers"])
+@pytest.mark.simulator("it changes what the driver can do")
+def test_the_default_pool_chooses_its_source_at_its_first_pin(lacks):
+    said = run_python(
+        """
+        import pinpool
+        pool = pinpool.default_pool(arenas=2)
+        assert "libcuda" not in open("/proc/self/maps").read()
+        pinpool.default_pool(arenas=2).alloc(5)
+        print(pool.report(), pinpool.Pool().report())
+        """,
+        env=os.environ | {"PINPOOL_SIM_LACKS": lacks},
+    )
+    assert f"source={'hostalloc' if lacks else 'shared'}, since" in said
+    assert "source=hostalloc\n" in said
+
+
+@pytest.mark.shim
+def test_one_rank_may_hold_more_than_its_share_and_gives_that_back():
+    run_python("""
+        import os, pinpool, torch
+        from runtime import MIB, eventually
+        host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        os.environ["LOCAL_WORLD_SIZE"] = str(host // (20 * MIB))
+        pinpool.torch.install()
+        stats = pinpool.default_pool().stats
+        kept = [torch.empty(36 * MIB, dtype=torch.uint8, pin_memory=True) for _ in range(9)]
+        kept += pinpool.torch.to_host([torch.ones(9 * MIB)] * 2, pin_memory=True)
+        assert stats().pinned_bytes <= 1.05 * 11 * 36 * MIB + 64 * MIB
+        kept.append(pinpool.torch.pin_in_place(torch.ones(9 * MIB)))
+        loader = pinpool.torch.DataLoader(torch.ones(4, 3 * MIB), num_workers=1, pin_memory=True)
+        kept += loader
+        assert all(each.is_pinned() for each in kept) and loader.stats().fast_batches == 4
+        assert stats().max_pinned_bytes <= 16.1 * MIB
+        del kept, loader
+        eventually(lambda: stats().pinned_bytes <= stats().max_pinned_bytes)
+    """)
+
+
+@pytest.mark.shim
+def test_privately_mapped_weights_are_pinned(tmp_path):
+    library = pytest.importorskip("safetensors.torch")
+    library.save_file(saved := {name: torch.rand(99999) for name in "ab"}, tmp_path / "file")
+    for name, tensor in library.load_file(tmp_path / "file").items():
+        assert pinpool.torch.pin_in_place(tensor, read_only=True).is_pinned()
+        assert tensor.to("cuda", non_blocking=True).cpu().equal(saved[name])
+
+
+@pytest.mark.shim
+def test_an_old_kernel_leaves_a_private_tensor_unpinned():
+    run_python("""
+        import ctypes, pinpool, pytest, torch
+        torch.ones(1).cuda()
+        assert ctypes.CDLL(None).personality(0x20000) >= 0  # UNAME26
+        with pytest.warns(pinpool.torch.FallbackWarning, match="share_memory_"):
+            assert not pinpool.torch.pin_in_place(torch.ones(9999)).is_pinned()
+        assert pinpool.torch.pin_in_place(torch.ones(9999).share_memory_()).is_pinned()
+    """)

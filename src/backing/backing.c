@@ -11,11 +11,12 @@ pinpool_status pp_backing_init(struct backing *backing, const struct settings *s
     *backing = (struct backing){
         .heap = heap,
         .max_pinned = settings->max_pinned,
+        .ceiling = settings->may_overdraw ? max_size(round_down(host->memory, GRANULE_BYTES), settings->max_pinned) : settings->max_pinned,
         .shrink_before_growth = settings->shrink_before_growth,
         .debug = settings->debug,
     };
     struct source_options options = {settings->source, settings->device, settings->numa_node,
-                                     settings->shared, settings->fork == FORK_EXCLUDE};
+                                     settings->shared_file, settings->fork == FORK_EXCLUDE};
     pinpool_status status = pp_source_open(&backing->source, options, &host->numa);
     if (status != PINPOOL_OK)
         return status;
@@ -88,11 +89,15 @@ void pp_backing_reset_peak(struct backing *backing)
 
 pinpool_status pp_backing_check_size(const struct backing *backing, size_t size)
 {
-    if (size <= backing->max_pinned)
+    if (size <= backing->ceiling)
         return PINPOOL_OK;
+    if (backing_may_overdraw(backing))
+        return FAIL(PINPOOL_ERR_BUDGET,
+                    "%s (%zu bytes) is more than the whole budget can ever be: this process's share "
+                    "is %s, and the host's RAM or the cgroup's limit is %s",
+                    BYTES(size), size, BYTES(backing->max_pinned), BYTES(backing->ceiling));
     return FAIL(PINPOOL_ERR_BUDGET,
-                "%s (%zu bytes) is more than the whole budget of %s; raise max_pinned, which by "
-                "default is 80%% of RAM or of the cgroup's limit, shared among the host's ranks",
+                "%s (%zu bytes) is more than the whole budget of %s; raise max_pinned",
                 BYTES(size), size, BYTES(backing->max_pinned));
 }
 

@@ -21,6 +21,8 @@ struct backing {
     struct trace *trace;    /* the pool's, or NULL */
     struct backing *lender; /* which has adopted this one's bytes, and hears of each unpin */
     size_t max_pinned;
+    size_t ceiling; /* max_pinned; or the host's memory, if live demand may overdraw that */
+    size_t peak_in_use; /* of the heap, when it grew; the growth lock guards it */
     bool shrink_before_growth;
     bool debug;
     _Atomic size_t pinned_bytes;
@@ -37,6 +39,7 @@ struct backing {
 struct growth {
     struct shape shape;      /* of a block; or only the size of a reserve or a channel */
     struct earmark *earmark; /* a waiter's, or NULL */
+    size_t limit;            /* on pinned_bytes: max_pinned, or more in an overdraft */
     bool may_unpin;
     bool overtaking; /* so it leaves as much of the budget as it can to those ahead */
     bool gpu_may_be_busy;
@@ -73,7 +76,17 @@ pinpool_status pp_backing_destroy(struct backing *backing);
 /* What the heap may have. */
 static inline size_t backing_own_budget(const struct backing *backing)
 {
-    return backing->max_pinned - backing->adopted_bytes;
+    return less(backing->max_pinned, backing->adopted_bytes);
+}
+
+static inline bool backing_may_overdraw(const struct backing *backing)
+{
+    return backing->ceiling > backing->max_pinned;
+}
+
+static inline size_t backing_overdraft(const struct backing *backing)
+{
+    return less(backing->pinned_bytes, backing->max_pinned);
 }
 
 static inline void backing_lock_for_growth(struct backing *backing)
@@ -101,7 +114,7 @@ void pp_backing_disown(struct backing *backing, size_t bytes);
 /* What must yet be pinned for a reserve of that size. */
 size_t pp_backing_reserve_lacks(struct backing *backing, size_t bytes);
 void pp_backing_reset_peak(struct backing *backing);
-/* BUDGET, with a message, if size alone is more than the budget. */
+/* BUDGET, with a message, if size alone is more than the ceiling. */
 pinpool_status pp_backing_check_size(const struct backing *backing, size_t size);
 
 /* For the two kinds of backing. */
@@ -109,7 +122,7 @@ pinpool_status pp_backing_check_size(const struct backing *backing, size_t size)
 /* What the budget and earlier waiters leave to be pinned. */
 static inline size_t backing_headroom(const struct backing *backing, const struct growth *growth)
 {
-    return pp_heap_open_headroom(backing->heap, backing->max_pinned - backing->pinned_bytes,
+    return pp_heap_open_headroom(backing->heap, less(growth->limit, backing->pinned_bytes),
                                  growth->shape.arrival);
 }
 

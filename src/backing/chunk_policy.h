@@ -13,6 +13,8 @@ struct chunk_history {
     size_t pinned;
     size_t released; /* the largest chunk unpinned to make way for this request, or 0 */
     size_t stranded; /* the largest idle chunk that should go but must stay for now, or 0 */
+    size_t leftover; /* the free bytes of the chunks that are in use */
+    bool is_at_peak; /* more is in use than whenever it grew before, so blocks are being kept */
 };
 
 size_t pp_chunk_size_for(size_t request, struct chunk_history history);

@@ -163,22 +163,35 @@ static bool should_shrink_first(const struct backing *backing, const struct grow
            !(growth->gpu_may_be_busy && backing->source.ops->unpin_waits_for_gpu);
 }
 
+static struct chunk_history note_growth(struct backing *backing, const struct growth *growth,
+                                        struct idle_chunks idle)
+{
+    struct heap_usage usage = pp_heap_usage(backing->heap);
+    size_t in_use = usage.total_bytes - usage.free_bytes;
+    size_t peak = min_size(backing->peak_in_use, usage.total_bytes); /* an unpin forgets it */
+    backing->peak_in_use = max_size(peak, in_use);
+    return (struct chunk_history){
+        .pinned = less(backing->pinned_bytes, backing->adopted_bytes),
+        .released = growth->largest_released,
+        .stranded =
+            idle.bytes > MAX_IDLE_BEFORE_GROWTH ? min_size(idle.largest, growth->shape.size) : 0,
+        .leftover = less(usage.free_bytes, idle.bytes),
+        .is_at_peak = in_use > 0 && in_use >= peak,
+    };
+}
+
 static pinpool_status chunks_grow(struct backing *backing, struct growth *growth)
 {
     const struct shape *shape = &growth->shape;
-    if (backing->source.shared) /* a channel's, which gives it its chunks */
+    if (backing->source.shared_file) /* a channel's, which gives it its chunks */
         return PINPOOL_OK;
     struct idle_chunks idle = pp_heap_idle(backing->heap, shape->arrival);
     if (!can_pin(backing, growth, shape->size) ||
         (should_shrink_first(backing, growth, idle.bytes) && name_surplus(backing, growth)))
         return PINPOOL_OK;
-    struct chunk_history history = {
-        .pinned = less(backing->pinned_bytes, backing->adopted_bytes),
-        .released = growth->largest_released,
-        .stranded = idle.bytes > MAX_IDLE_BEFORE_GROWTH ? min_size(idle.largest, shape->size) : 0,
-    };
+    struct chunk_history history = note_growth(backing, growth, idle);
     size_t size = growth->overtaking ? round_up(shape->size, GRANULE_BYTES)
-                                     : pp_chunk_size_for(shape->size, history);
+                                     : pp_chunk_size_for(round_up(shape->size, shape->alignment), history);
     /* A new earmark may just have lowered the headroom, and its waiter will notice. */
     size = min_size(size, max_size(backing_headroom(backing, growth), shape->size));
     struct list chunks;
@@ -203,8 +216,8 @@ static pinpool_status chunks_trim(struct backing *backing, size_t keep_bytes)
 
 static pinpool_status chunks_unpin_withheld(struct backing *backing, struct extent *unit)
 {
-    if (backing->source.shared)
-        pp_shared_file_withhold(backing->source.shared, unit->chunk->base, unit->block.lifetime);
+    if (backing->source.shared_file)
+        pp_shared_file_withhold(backing->source.shared_file, unit->chunk->base, unit->block.lifetime);
     struct list chunks;
     list_init(&chunks);
     list_push_back(&chunks, &unit->chunk->link);

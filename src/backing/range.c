@@ -49,7 +49,7 @@ static pinpool_status open_range(struct backing *backing)
 {
     if (backing->heap->range)
         return PINPOOL_OK;
-    size_t size = range_size_for(backing->max_pinned);
+    size_t size = range_size_for(backing->ceiling);
     size_t least = min_size(round_up(backing->max_pinned, GRANULE_BYTES), size);
     char *base;
     pinpool_status status = pp_vmm_reserve(&backing->source, least, &size, &base);
@@ -157,7 +157,7 @@ static pinpool_status pay_for_any_site(struct backing *backing, const struct gro
                                        struct site site)
 {
     size_t shortfall = less(site.missing, backing_headroom(backing, growth));
-    struct need need = {growth->shape, .budget = backing_own_budget(backing)};
+    struct need need = {growth->shape, .budget = less(growth->limit, backing->adopted_bytes)};
     if (shortfall > idle_bytes(backing, growth, site.span) &&
         shortfall <= idle_bytes(backing, growth, NO_SPAN) &&
         pp_fit_find(backing->heap, &need, ALL_BLOCKS, NULL))

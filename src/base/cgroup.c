@@ -69,6 +69,36 @@ static void read_numbers(char *line, void *context)
     numbers[1] = strtoll(line, NULL, 10);
 }
 
+static void add_reclaimable(char *line, void *bytes)
+{
+    const char *key = strsep(&line, " ");
+    if (line && lists("active_file,inactive_file,slab_reclaimable", key))
+        *(size_t *)bytes += strtoull(line, NULL, 10);
+}
+
+/* In version 1 only these figures cover the groups below. */
+static void add_total_reclaimable(char *line, void *bytes)
+{
+    if (strncmp(line, "total_", strlen("total_")) == 0)
+        add_reclaimable(line + strlen("total_"), bytes);
+}
+
+static void read_available(struct search *search, const char *folder)
+{
+    struct search own = *search;
+    own.limit = SIZE_MAX;
+    read_memory(&own, folder);
+    if (own.limit == SIZE_MAX)
+        return;
+    long long used[2] = {0};
+    size_t reclaimable = 0;
+    pp_read_lines(read_numbers, used, "%s/%s", folder,
+                  search->is_version_1 ? "memory.usage_in_bytes" : "memory.current");
+    pp_read_lines(search->is_version_1 ? add_total_reclaimable : add_reclaimable, &reclaimable,
+                  "%s/memory.stat", folder);
+    search->limit = min_size(search->limit, less(own.limit, less((size_t)used[0], reclaimable)));
+}
+
 /* A quota is so many microseconds in each period. A part of a processor is worth a thread. */
 static void read_cpu(struct search *search, const char *folder)
 {
@@ -139,6 +169,12 @@ static size_t find_limit(const char *root, const struct controller *controller)
 size_t pp_cgroup_memory_limit(const char *root)
 {
     return find_limit(root, &(struct controller){"memory", "/sys/fs/cgroup/memory", read_memory});
+}
+
+size_t pp_cgroup_available_memory(const char *root)
+{
+    return find_limit(root,
+                      &(struct controller){"memory", "/sys/fs/cgroup/memory", read_available});
 }
 
 size_t pp_cgroup_cpu_limit(const char *root)

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 enum { MAX_COUNT = 1 << 20 };
@@ -95,9 +96,22 @@ size_t pp_address_space_limit(void)
                                                                                 : SIZE_MAX;
 }
 
+bool pp_forks_keep_private_pins(void)
+{
+    struct utsname kernel;
+    if (uname(&kernel) != 0)
+        return false;
+    char *end;
+    long major = strtol(kernel.release, &end, 10);
+    long minor = *end == '.' ? strtol(end + 1, NULL, 10) : 0;
+    return major > 5 || (major == 5 && minor >= 12);
+}
+
 struct host_facts pp_host_facts(const char *root)
 {
     struct host_facts facts = {
+        .root = root,
+        .page_size = (size_t)sysconf(_SC_PAGESIZE),
         .ram = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE),
         .cgroup_limit = pp_cgroup_memory_limit(root),
         .cpus = pp_usable_cpus(),
@@ -105,6 +119,7 @@ struct host_facts pp_host_facts(const char *root)
         .numa = pp_numa_facts(root),
     };
     facts.memory = min_size(facts.ram, facts.cgroup_limit);
+    facts.margin = max_size(round_up(facts.memory / 20, MIB), 256 * MIB);
     find_ranks(&facts);
     return facts;
 }

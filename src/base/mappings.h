@@ -5,8 +5,19 @@
 #include <pinpool.h>
 #include <stdbool.h>
 
-/* INVALID, with the cause, if Linux cannot pin the range. Without /proc it is left to the driver.
- */
-pinpool_status pp_mappings_check_pinnable(const char *memory, size_t size, bool for_writing);
+/* How to pin a range. */
+struct pin_plan {
+    bool is_read_only;
+    int protection;    /* if not 0: make it writable for the pin, and then restore this */
+    bool copies_pages; /* of a file that is mapped privately */
+};
+
+/* INVALID, with the cause, if Linux cannot pin the range. With no /proc that is the driver's job. */
+pinpool_status pp_mappings_plan_pin(const char *memory, size_t size, bool for_writing,
+                                    struct pin_plan *plan);
+/* UNSUPPORTED, with the remedy, if a fork could part the CPU's pages from the GPU's. */
+pinpool_status pp_mappings_check_forks(const char *memory, size_t size);
+/* Of whole pages. */
+size_t pp_mappings_resident_bytes(char *pages, size_t size, size_t page_size);
 
 #endif

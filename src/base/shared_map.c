@@ -6,16 +6,23 @@
 
 #include <sys/mman.h>
 
-/* The place is only a hint: if another thread maps something there first, the kernel picks one. */
+/* The place is only a hint, and another thread may map something there first. */
 void *pp_shared_map(int file, size_t offset, size_t size, int flags)
 {
+    enum { MAX_TRIES = 100 };
     size_t room = size + GRANULE_BYTES;
-    char *probe = mmap(NULL, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (probe == MAP_FAILED)
-        return MAP_FAILED;
-    munmap(probe, room);
-    return mmap(probe + padding_to(probe, GRANULE_BYTES), size, PROT_READ | PROT_WRITE,
-                MAP_SHARED | flags, file, (off_t)offset);
+    for (int tries = 0; tries < MAX_TRIES && room > size; tries++) {
+        char *probe = mmap(NULL, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (probe == MAP_FAILED)
+            break;
+        munmap(probe, room);
+        void *base = mmap(probe + padding_to(probe, GRANULE_BYTES), size, PROT_READ | PROT_WRITE,
+                          MAP_SHARED | flags | (file < 0 ? MAP_ANONYMOUS : 0), file, (off_t)offset);
+        if (base == MAP_FAILED || file >= 0 || padding_to(base, GRANULE_BYTES) == 0)
+            return base;
+        munmap(base, size);
+    }
+    return MAP_FAILED;
 }
 
 pinpool_status pp_refused_mapping(size_t size)

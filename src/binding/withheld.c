@@ -30,8 +30,8 @@ static void keep_pages(void *shared, struct extent *extent)
 void pp_withheld_destroy(struct withheld *withheld)
 {
     struct backing *backing = withheld->backing;
-    if (backing->source.shared)
-        pp_heap_visit(backing->heap, keep_pages, backing->source.shared);
+    if (backing->source.shared_file)
+        pp_heap_visit(backing->heap, keep_pages, backing->source.shared_file);
     pp_lock_destroy(&withheld->lock);
 }
 
@@ -65,8 +65,8 @@ static void take_unshared(void *taken, struct extent *extent)
 
 bool pp_withheld_review(struct withheld *withheld)
 {
-    if (withheld->backing->source.shared)
-        pp_shared_file_review(withheld->backing->source.shared);
+    if (withheld->backing->source.shared_file)
+        pp_shared_file_review(withheld->backing->source.shared_file);
     if (withheld->bytes == 0)
         return false;
     struct block *taken = NULL;

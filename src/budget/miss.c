@@ -10,6 +10,8 @@
 
 /* A longer wait is traced in parts, so that one that never ends is seen too. */
 #define TRACED_WAIT_PART SECOND
+/* How often a waiter asks a full host again. */
+#define OVERDRAFT_PERIOD (100 * MILLISECOND)
 
 /* The request whose interrupt check is running. One made in the check must not wait behind it. */
 static _Thread_local struct request *interrupted;
@@ -28,18 +30,35 @@ static bool has_turn(const struct request *request)
     return !request->is_queued || request->standing.may_take;
 }
 
+/* Needs the growth lock. */
+static pinpool_status pin(struct request *request, struct growth *growth)
+{
+    struct backing *backing = request->budget->backing;
+    struct overdraft *overdraft = &request->budget->overdraft;
+    growth_step *step = request_is_for_block(request)      ? backing->ops->grow
+                        : request->kind == REQUEST_RESERVE ? backing->ops->reserve
+                                                           : pp_backing_adopt;
+    if (!request->overdraws)
+        return step(backing, growth);
+    int turn = pp_available_begin_turn(overdraft->host->root);
+    request->available = pp_available_memory(overdraft->host->root);
+    growth->limit = pp_overdraft_limit(overdraft, request->available, request->resident);
+    pinpool_status status = step(backing, growth);
+    pp_available_end_turn(turn);
+    if (backing_overdraft(backing) > 0)
+        pp_overdraft_watch(overdraft, pp_clock_now());
+    return status;
+}
+
 static pinpool_status grow_once(struct request *request, struct growth *growth, int64_t now)
 {
     struct backing *backing = request->budget->backing;
-    growth_step *grow = request_is_for_block(request)      ? backing->ops->grow
-                        : request->kind == REQUEST_RESERVE ? backing->ops->reserve
-                                                           : pp_backing_adopt;
     growth->pinned = false;
     backing_lock_for_growth(backing);
     /* The thread that held the lock may have pinned enough for both. */
     pinpool_status status = take(request, now);
     if (status == NO_ROOM_YET && has_turn(request) &&
-        (status = grow(backing, growth)) == PINPOOL_OK) {
+        (status = pin(request, growth)) == PINPOOL_OK) {
         if (!growth->pinned)
             status = NO_ROOM_YET;
         else if (request_is_for_block(request))
@@ -98,6 +117,7 @@ static pinpool_status grow(struct request *request, int64_t now)
     struct growth growth = {
         .shape = request->shape,
         .earmark = request->is_queued ? &request->waiter.plan.firm : NULL,
+        .limit = budget->backing->max_pinned,
         .may_unpin = request_may_unpin(request),
         .overtaking = request->is_queued && !request->standing.is_first,
         .gpu_may_be_busy = gpu_may_be_busy(request),
@@ -142,6 +162,40 @@ static pinpool_status attempt(struct request *request, int64_t now)
     return status == NO_ROOM_YET && has_turn(request) ? grow(request, now) : status;
 }
 
+/* A transfer's own slices look pending, and would keep it to one of them. */
+static bool should_wait_for_pending(const struct request *request)
+{
+    struct backing *backing = request->budget->backing;
+    if (request->kind == REQUEST_SLICE && request->timeout_ms == 0)
+        return backing_overdraft(backing) == 0;
+    struct need need = request_need(request);
+    need.shape.arrival = AFTER_TAKEN;
+    return pp_fit_find(backing->heap, &need, BLOCK_LIVE | BLOCK_HELD, NULL);
+}
+
+static pinpool_status overdraw(struct request *request, int64_t now)
+{
+    request->overdraws = true;
+    pinpool_status status = grow(request, now);
+    request->overdraws = false;
+    request->next_overdraft = now + OVERDRAFT_PERIOD;
+    return status;
+}
+
+/* status is what the share alone gave. One that waits for frees goes on if the host is full. */
+static pinpool_status go_past_share(struct request *request, pinpool_status status, int64_t now)
+{
+    if (status == NO_ROOM_YET && has_turn(request) && now >= request->next_overdraft &&
+        !should_wait_for_pending(request))
+        status = overdraw(request, now);
+    if (status != PINPOOL_ERR_BUDGET)
+        return status;
+    pp_queue_leave(request);
+    request->is_queued = false;
+    status = overdraw(request, now);
+    return status == NO_ROOM_YET ? pp_request_explain_shortage(request, PINPOOL_ERR_BUDGET) : status;
+}
+
 /* Free memory comes before the poll, which another thread's call of the driver can hold up. */
 pinpool_status pp_request_step(struct request *request, int64_t now)
 {
@@ -150,7 +204,15 @@ pinpool_status pp_request_step(struct request *request, int64_t now)
     pinpool_status status = pp_queue_serve(request, now);
     if (status == NO_ROOM_YET)
         status = attempt(request, now);
-    return status == NO_ROOM_YET ? pp_queue_end_step(request, now) : status;
+    bool may_overdraw = backing_may_overdraw(request->budget->backing);
+    if (may_overdraw)
+        status = go_past_share(request, status, now);
+    if (status != NO_ROOM_YET)
+        return status;
+    status = pp_queue_end_step(request, now);
+    if (status == PINPOOL_ERR_TIMEOUT && request->next_overdraft)
+        return pp_request_explain_shortage(request, status);
+    return may_overdraw && status == PINPOOL_ERR_BUDGET ? go_past_share(request, status, now) : status;
 }
 
 pinpool_status pp_request_begin(struct request *request, int64_t now)

@@ -58,7 +58,6 @@ static bool has_hope(struct request *request, const struct need *need, int64_t n
 
 static bool review(struct request *request, struct standing standing, int64_t now)
 {
-    struct backing *backing = request->budget->backing;
     struct waiter *waiter = &request->waiter;
     if (now < waiter->next_review && standing.is_first == waiter->standing.is_first &&
         standing.may_take == waiter->standing.may_take)
@@ -67,12 +66,7 @@ static bool review(struct request *request, struct standing standing, int64_t no
         wake(waiter);
     waiter->standing = standing;
     waiter->next_review = now + REVIEW_PERIOD;
-    struct need need = {request->shape, .headroom_only = !request_is_for_block(request),
-                        .budget = backing_own_budget(backing)};
-    if (request->kind == REQUEST_RESERVE) {
-        need.spared = request->shape.size;
-        need.shape.size = pp_backing_reserve_lacks(backing, request->shape.size);
-    }
+    struct need need = request_need(request);
     /* A block that became withheld during the first look was missed by both of its questions. */
     for (int looks = 0; looks < 2; looks++) {
         if (has_hope(request, &need, now))

@@ -9,7 +9,7 @@ static bool lacks_address_space(const struct request *request)
     return backing->source.ops->maps_granules && limit != SIZE_MAX &&
            request_is_for_block(request) &&
            (limit / 4 < backing->max_pinned ||
-            request->shape.size <= backing->max_pinned - backing->pinned_bytes);
+            request->shape.size <= less(backing->max_pinned, backing->pinned_bytes));
 }
 
 static const char *remedy_for(const struct request *request, pinpool_status verdict)
@@ -19,7 +19,7 @@ static const char *remedy_for(const struct request *request, pinpool_status verd
     if (request->kind == REQUEST_CHANNEL)
         return "make the channel first, ";
     size_t reserved = request->budget->backing->reserved_bytes;
-    if (reserved > 0 && request->shape.size > request->budget->backing->max_pinned - reserved)
+    if (reserved > 0 && request->shape.size > less(request->budget->backing->max_pinned, reserved))
         return request_is_for_block(request) ? "reserve less or in larger steps (reserve_chunk), "
                                              : "reserve less, ";
     if (request->kind == REQUEST_REGISTRATION)
@@ -31,13 +31,37 @@ static const char *remedy_for(const struct request *request, pinpool_status verd
     return "wait for other threads' frees with a timeout (pinpool_alloc_ex), ";
 }
 
+static const char *kind_of(const struct request *request)
+{
+    return request->kind == REQUEST_RESERVE        ? "a reserve of "
+           : request->kind == REQUEST_CHANNEL      ? "a channel of "
+           : request->kind == REQUEST_REGISTRATION ? "a registration of "
+                                                   : "";
+}
+
+pinpool_status pp_request_explain_shortage(const struct request *request, pinpool_status verdict)
+{
+    const struct budget *budget = request->budget;
+    size_t margin = budget->overdraft.host->margin;
+    if (lacks_address_space(request) && request->shape.size <= less(request->available.bytes, margin))
+        return pp_request_explain(request, verdict);
+    uint64_t counts[COUNTERS];
+    pp_caches_sum(budget->caches, counts);
+    return FAIL(verdict,
+                "%s %s%s: the %s has %s available, and must keep a margin of %s; this process has "
+                "%s live, %s held and %s pinned, and its share is %s; free memory, or set "
+                "max_pinned to pin up to that whatever is available",
+                verdict == PINPOOL_ERR_TIMEOUT ? "timed out waiting for" : "no room for",
+                kind_of(request), BYTES(request->shape.size),
+                request->available.is_cgroups ? "cgroup" : "host", BYTES(request->available.bytes),
+                BYTES(margin), BYTES(counts[COUNT_LIVE_BYTES]), BYTES(counts[COUNT_HELD_BYTES]),
+                BYTES(budget->backing->pinned_bytes), BYTES(budget->backing->max_pinned));
+}
+
 pinpool_status pp_request_explain(const struct request *request, pinpool_status verdict)
 {
     const struct budget *budget = request->budget;
-    const char *what = request->kind == REQUEST_RESERVE        ? "a reserve of "
-                       : request->kind == REQUEST_CHANNEL      ? "a channel of "
-                       : request->kind == REQUEST_REGISTRATION ? "a registration of "
-                                                               : "";
+    const char *what = kind_of(request);
     if (verdict == PINPOOL_OK || verdict == NO_ROOM_YET)
         return verdict;
     if (verdict == PINPOOL_ERR_NO_MEMORY)

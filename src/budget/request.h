@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "binding/withheld.h"
 #include "budget/borrowers.h"
+#include "budget/overdraft.h"
 #include "budget/policy.h"
 #include "debug/debug.h"
 
@@ -33,6 +34,7 @@ struct budget {
     struct wait_queue queue;
     struct borrowers borrowers;
     struct withheld withheld;
+    struct overdraft overdraft;
 };
 
 /* A request's part in the queue. Any thread may serve it, review it, or settle it. */
@@ -62,6 +64,7 @@ struct request {
     enum request_kind kind;
     struct shape shape;
     int64_t timeout_ms;
+    size_t resident; /* of a registration's bytes, those that the host holds already */
 
     struct block *block;        /* the result, for the first two kinds */
     struct thread_cache *cache; /* NULL in the queue, where other threads serve it */
@@ -71,6 +74,9 @@ struct request {
     uint64_t cancellations; /* when it began */
     bool uses_in_flight;    /* at its last poll */
     bool is_queued;
+    bool overdraws;             /* in this step */
+    int64_t next_overdraft;     /* after the host had no room */
+    struct available available; /* at its last overdraft */
     struct standing standing; /* its own thread's copy of the waiter's */
     struct waiter waiter;
 };
@@ -93,10 +99,24 @@ static inline bool request_may_unpin(const struct request *request)
 /* A channel's pools have no use for headroom: they never grow by themselves. */
 static inline bool request_may_unpin_withheld(const struct request *request)
 {
-    return request_may_unpin(request) && !request->budget->backing->source.shared;
+    return request_may_unpin(request) && !request->budget->backing->source.shared_file;
+}
+
+static inline struct need request_need(const struct request *request)
+{
+    struct backing *backing = request->budget->backing;
+    struct need need = {request->shape, .headroom_only = !request_is_for_block(request),
+                        .budget = backing_own_budget(backing)};
+    if (request->kind == REQUEST_RESERVE) {
+        need.spared = request->shape.size;
+        need.shape.size = pp_backing_reserve_lacks(backing, request->shape.size);
+    }
+    return need;
 }
 
 /* Sets the message for a verdict of the queue's, and gives the verdict. */
 pinpool_status pp_request_explain(const struct request *request, pinpool_status verdict);
+/* The same, for one that the host had no room for. */
+pinpool_status pp_request_explain_shortage(const struct request *request, pinpool_status verdict);
 
 #endif

@@ -57,7 +57,7 @@ pinpool_status pinpool_channel_pin(pinpool_channel *channel, void **ptr)
         return FAIL(PINPOOL_ERR_INVALID, "%s: the place of the pointer is NULL", __func__);
     struct lookup seen;
     const pinpool_pool *pool = map_find_base(*ptr, &seen) ? seen.block->pool : NULL;
-    if (!pool || pool->backing.source.shared != &channel->memory)
+    if (!pool || pool->backing.source.shared_file != &channel->memory)
         return FAIL(PINPOOL_ERR_UNKNOWN_POINTER, "%s: %p is not a claimed block of this channel",
                     __func__, *ptr);
     status = channel_check_pins(channel);

@@ -28,12 +28,13 @@ static pinpool_status make_pool(pinpool_channel *channel, enum source_kind kind,
     const struct source *source = &parent->backing.source;
     struct settings settings = parent->settings;
     settings.max_pinned = max_pinned;
+    settings.may_overdraw = false;
     settings.reserve = channel->memory.fixed_size;
     settings.source = kind;
     settings.device = source->has_device ? source->device.ordinal : settings.device;
     settings.arenas = 1;
     settings.trace[0] = '\0'; /* the file is the parent's */
-    settings.shared = &channel->memory;
+    settings.shared_file = &channel->memory;
     return pp_pool_create(&settings, &parent->host, pool);
 }
 
@@ -181,7 +182,7 @@ pinpool_status pinpool_channel_create_elastic(pinpool_pool *pool, size_t max_pin
     if (status != PINPOOL_OK)
         return status;
     return make(pool, 0,
-                max_pinned ? round_up(max_pinned, GRANULE_BYTES) : pool->backing.max_pinned,
+                max_pinned ? round_up(max_pinned, GRANULE_BYTES) : pool->backing.ceiling,
                 channel);
 }
 

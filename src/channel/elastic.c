@@ -25,7 +25,7 @@ static size_t available_bytes(const struct elastic *elastic)
     const struct backing *backing = &elastic->parent->backing;
     size_t idle =
         less(pp_arenas_usage(&elastic->parent->arenas).free_bytes, backing->reserved_bytes);
-    return less(backing->max_pinned, backing->pinned_bytes) + idle +
+    return less(backing->ceiling, backing->pinned_bytes) + idle +
            elastic->parent->budget.withheld.bytes + elastic->pinned.pool->backing.pinned_bytes;
 }
 
@@ -243,7 +243,7 @@ pinpool_status pp_elastic_trim(struct elastic *elastic, size_t keep_bytes)
     pinpool_status status = trim_pools(elastic, keep_bytes);
     /* An idle segment late in the file may be keeping the pages of many that are gone. */
     if (status == PINPOOL_OK &&
-        pp_shared_file_stranded(elastic->plain.pool->backing.source.shared) > keep_bytes / 2)
+        pp_shared_file_stranded(elastic->plain.pool->backing.source.shared_file) > keep_bytes / 2)
         status = trim_pools(elastic, 0);
     lock_acquire(elastic->lock);
     forget_demand(&elastic->pinned);

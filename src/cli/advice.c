@@ -50,8 +50,8 @@ static void advise_on_sources(struct survey *survey)
         advise(survey, "Huge pages are off, so source=register pins at about half its speed. Write "
                        "madvise to /sys/kernel/mm/transparent_hugepage/enabled.");
     if (survey->conf_source && strcmp(survey->conf_source, "register") == 0)
-        advise(survey, "A fork copies all of source=register's memory. Fork workers before the "
-                       "pool grows, or spawn them.");
+        advise(survey, "A fork copies all of source=register's memory. source=shared pins as "
+                       "fast, and costs a fork nothing.");
     double rate = sources[HOSTALLOC].to_device_rate;
     if (!survey->simulated && rate > 0 && rate < SLOW_COPY_RATE)
         advise(survey,
@@ -67,7 +67,7 @@ static void advise_on_sources(struct survey *survey)
             survey,
             node < 0
                 ? "The driver does not say which NUMA node the GPU is on. Name it with numa_node."
-                : "hostalloc and register are not placed on the GPU's NUMA node. That needs a "
+                : "hostalloc, shared and register are not placed on the GPU's NUMA node. That needs a "
                   "build with libnuma, a process that may use the node and has no policy of its "
                   "own, and in a container CAP_SYS_NICE.");
 }

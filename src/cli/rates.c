@@ -68,9 +68,20 @@ static void try_source(struct source_survey *source, size_t size, void *device)
     (void)pinpool_destroy(pool);
 }
 
+static void try_pythons_source(struct survey *survey)
+{
+    pinpool_pool *pool;
+    void *block = NULL;
+    if (pinpool_create("source=shared_or_hostalloc", &pool) == PINPOOL_OK &&
+        pinpool_alloc(pool, 1, &block) == PINPOOL_OK)
+        (void)pinpool_describe(pool, &survey->pythons, sizeof survey->pythons);
+    (void)pinpool_free(block);
+    (void)pinpool_destroy(pool);
+}
+
 void survey_sources(struct survey *survey)
 {
-    static const char *const names[SOURCES] = {"hostalloc", "register", "vmm", "pageable"};
+    static const char *const names[SOURCES] = {"hostalloc", "shared", "register", "vmm", "pageable"};
     void *device = NULL;
     if (survey->gpu_count > 0 && cudaSetDevice(survey->device) == cudaSuccess &&
         survey->measured_bytes > 0 && cudaMalloc(&device, survey->measured_bytes) != cudaSuccess)
@@ -83,6 +94,7 @@ void survey_sources(struct survey *survey)
                                                     .from_device_rate = -1};
         try_source(&survey->sources[i], survey->measured_bytes, device);
     }
+    try_pythons_source(survey);
     survey->sources[PAGEABLE].pin_rate = -1; /* nothing was pinned */
     if (device)
         (void)cudaFree(device);

@@ -5,7 +5,7 @@
 #include "cli.h"
 
 enum { MAX_GPUS = 64, MESSAGE_BYTES = 512, MAX_ADVICE = 16 };
-enum source { HOSTALLOC, REGISTER, VMM, PAGEABLE, SOURCES };
+enum source { HOSTALLOC, SHARED, REGISTER, VMM, PAGEABLE, SOURCES };
 
 struct gpu_survey {
     char name[256];
@@ -36,6 +36,7 @@ struct survey {
     size_t measured_bytes;
     struct source_survey sources[SOURCES];
     const char *auto_source;
+    pinpool_description pythons; /* of a default pool that Python makes; no source without a GPU */
 
     char nodes_online[256];
     char nodes_allowed[256];

@@ -71,6 +71,9 @@ static void print_sources(const struct survey *survey)
             printf("  %-10s not available: %s\n", source->name, source->reason);
     }
     printf("  source=auto picks %s.\n", or_else(survey->auto_source, "nothing"));
+    if (survey->pythons.source)
+        printf("  The default is hostalloc in C. In Python it is %s, since %s.\n",
+               survey->pythons.source, survey->pythons.source_reason);
     if (survey->simulated)
         puts("  " SIMULATED_WARNING);
 }
@@ -89,7 +92,7 @@ static void print_host(const struct survey *survey)
            cgroup_binds(survey) ? "the cgroup's limit" : "RAM");
     if (host->ranks_from)
         printf(", over %" PRIu64 " ranks (%s)", host->ranks, host->ranks_from);
-    printf("\n  PINPOOL_CONF    ");
+    printf("; live blocks may exceed it\n  PINPOOL_CONF    ");
     if (survey->conf_source)
         printf("gives source %s and a budget of %s\n", survey->conf_source,
                size_label((double)survey->conf_budget).text);
@@ -143,6 +146,8 @@ static void emit_sources(const struct survey *survey)
     }
     emit_close('}');
     emit_string("auto_source", survey->auto_source);
+    emit_string("python_source", survey->pythons.source);
+    emit_string("python_source_reason", survey->pythons.source_reason);
 }
 
 static void emit_host(const struct survey *survey)

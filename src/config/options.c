@@ -22,6 +22,7 @@ struct reading {
 static bool read_max_pinned(const struct reading *reading, struct text value)
 {
     size_t *size = &reading->settings->max_pinned;
+    reading->settings->may_overdraw = false;
     return pp_parse_size(value, reading->host->memory, size) && *size > 0;
 }
 
@@ -152,7 +153,7 @@ static const struct key {
     KEY(max_pinned, "a size above 0, " SIZE_FORMS),
     KEY(reserve, "a size, " SIZE_FORMS),
     KEY(reserve_chunk, "off, or a size of at least 2M, " SIZE_FORMS),
-    KEY(source, "hostalloc, register, vmm, auto or pageable"),
+    KEY(source, "hostalloc, shared, shared_or_hostalloc, register, vmm, auto or pageable"),
     KEY(fork, "inherit or exclude"),
     KEY(device, "a GPU's number, counted from 0 (1, cuda:1)"),
     KEY(numa_node, "gpu, any, or a node's number"),
@@ -207,6 +208,7 @@ struct settings pp_settings_default(const struct host_facts *host)
 {
     return (struct settings){
         .max_pinned = host->memory / 5 * 4 / host->ranks / PAGE_BYTES * PAGE_BYTES,
+        .may_overdraw = true,
         .reserve_chunk = SIZE_MAX,
         .source = SOURCE_HOSTALLOC,
         .device = GPU_ANY_DEVICE,
@@ -251,5 +253,5 @@ const char *pp_settings_difference(const struct settings *a, const struct settin
         if (memcmp((const char *)a + key->offset, (const char *)b + key->offset, key->size) != 0)
             return key->name;
     }
-    return NULL;
+    return a->may_overdraw == b->may_overdraw ? NULL : "max_pinned";
 }

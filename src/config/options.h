@@ -13,6 +13,7 @@ enum fork_policy { FORK_INHERIT, FORK_EXCLUDE };
 
 struct settings {
     size_t max_pinned;
+    bool may_overdraw; /* nobody set max_pinned, so it is only the rank's share */
     size_t reserve;
     size_t reserve_chunk; /* SIZE_MAX if there is no limit */
     enum source_kind source;
@@ -29,7 +30,7 @@ struct settings {
     size_t min_staged;
     char trace[MAX_OPTIONS_LENGTH]; /* a path, padded with zeros; empty if there is no trace */
     size_t trace_limit;
-    struct shared_file *shared; /* a channel's; no option sets it */
+    struct shared_file *shared_file; /* a channel's; no option sets it */
 };
 
 struct settings pp_settings_default(const struct host_facts *host);

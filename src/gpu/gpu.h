@@ -55,7 +55,9 @@ pinpool_status pp_gpu_pin(const struct gpu_device *device, size_t size, void **h
 /* May wait for all work on the device. */
 pinpool_status pp_gpu_unpin(const struct gpu_device *device, void *host);
 /* The same two, for memory that the caller has. */
-pinpool_status pp_gpu_check_registering(void);
+pinpool_status pp_gpu_check_registering(const char *source);
+/* Whether every GPU can use registered memory at its host address. Under WSL it cannot. */
+bool pp_gpu_uses_registered_addresses(void);
 pinpool_status pp_gpu_register(const struct gpu_device *device, void *host, size_t size,
                                void **device_pointer);
 /* For the program's own memory. INVALID if the driver refuses that range. */

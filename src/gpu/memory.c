@@ -42,8 +42,8 @@ static pinpool_status explain_own(cudaError_t error, const void *host, size_t si
     if (!is_forbidden(error))
         return PINPOOL_OK;
     return FAIL(PINPOOL_ERR_UNSUPPORTED,
-                "source=register: the driver does not allow cudaHostRegister (CUDA error %d); use "
-                "source=auto",
+                "the driver does not allow cudaHostRegister (CUDA error %d), which source=register "
+                "and source=shared need; use source=auto",
                 (int)error);
 }
 
@@ -143,10 +143,16 @@ pinpool_status pp_gpu_unpin(const struct gpu_device *device, void *host)
     return unpin(&allocating, device, host);
 }
 
-pinpool_status pp_gpu_check_registering(void)
+pinpool_status pp_gpu_check_registering(const char *source)
 {
-    return pp_driver_require(CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED, "register",
+    return pp_driver_require(CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED, source,
                              "cudaHostRegister");
+}
+
+bool pp_gpu_uses_registered_addresses(void)
+{
+    return pp_driver_require(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, "shared",
+                             "use of registered memory's host addresses") == PINPOOL_OK;
 }
 
 pinpool_status pp_gpu_register(const struct gpu_device *device, void *host, size_t size,

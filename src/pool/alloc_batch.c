@@ -17,7 +17,7 @@ static size_t take_what_is_free(pinpool_pool *pool, const size_t *sizes, size_t 
     for (size_t i = 0; i < count; i++) {
         if (sizes[i] == 0)
             continue;
-        if (sizes[i] > pool->backing.max_pinned || lacking > pool->backing.max_pinned)
+        if (sizes[i] > pool->backing.ceiling || lacking > pool->backing.ceiling)
             return SIZE_MAX;
         struct request request = {&pool->budget, REQUEST_BLOCK, shape_of(sizes[i], 0),
                                   .cache = caches_mine_or_new(&pool->caches)};
@@ -39,9 +39,9 @@ static size_t take_what_is_free(pinpool_pool *pool, const size_t *sizes, size_t 
  */
 static pinpool_status make_room(pinpool_pool *pool, size_t bytes)
 {
-    if (bytes > pool->backing.max_pinned)
-        return FAIL(PINPOOL_ERR_BUDGET, "the blocks together exceed max_pinned=%s; raise that",
-                    BYTES(pool->backing.max_pinned));
+    if (bytes > pool->backing.ceiling)
+        return FAIL(PINPOOL_ERR_BUDGET, backing_may_overdraw(&pool->backing) ? "the blocks together exceed the host's %s" : "the blocks together exceed max_pinned=%s; raise that",
+                    BYTES(pool->backing.ceiling));
     void *whole;
     pinpool_status status = pinpool_alloc(pool, bytes, &whole);
     (void)pinpool_free(whole);

@@ -83,13 +83,14 @@ pinpool_status pinpool_describe(pinpool_pool *pool, pinpool_description *descrip
     const struct source *source = &pool->backing.source;
     const struct host_facts *host = &pool->host;
     pinpool_description now = {
-        .source = pp_source_name(source->kind),
+        .source = pp_source_in_use(source),
         .device = source->has_device ? source->device.ordinal : -1,
         .numa_node = source->placement.node,
         .ram_bytes = host->ram,
         .cgroup_limit_bytes = host->cgroup_limit == SIZE_MAX ? 0 : host->cgroup_limit,
         .ranks = host->ranks,
         .ranks_from = host->ranks_from,
+        .source_reason = pp_source_reason(source),
     };
     copy_struct(description, description_size, &now, sizeof now);
     return PINPOOL_OK;

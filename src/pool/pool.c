@@ -12,7 +12,7 @@ static pinpool_status open_trace(pinpool_pool *pool)
 {
     const struct settings *settings = &pool->settings;
     struct trace_options options = {settings->trace, settings->trace_limit, pinpool_version(),
-                                    pp_source_name(pool->backing.source.kind),
+                                    pp_source_in_use(&pool->backing.source),
                                     settings->max_pinned};
     return settings->trace[0] ? pp_trace_open(&options, &pool->backing.trace) : PINPOOL_OK;
 }
@@ -52,6 +52,7 @@ pinpool_status pp_pool_create(const struct settings *settings, const struct host
     pp_queue_init(&pool->budget.queue);
     pp_borrowers_init(&pool->budget.borrowers);
     pp_withheld_init(&pool->budget.withheld, &pool->caches, &pool->backing);
+    pp_overdraft_init(&pool->budget.overdraft, &pool->backing, &pool->caches, &pool->tracker, &pool->host);
     pp_registrations_init(&pool->registrations);
     pp_tracker_init(&pool->tracker, (struct retirer){pp_pool_end_use, pool},
                     (struct hold_watcher){pp_pool_begin_graph_use, pp_pool_end_graph_use, pool});
@@ -127,6 +128,7 @@ pinpool_status pp_pool_check_destroyable(pinpool_pool *pool, size_t own_blocks, 
 
 pinpool_status pp_pool_destroy(pinpool_pool *pool)
 {
+    pp_overdraft_destroy(&pool->budget.overdraft);
     pp_decay_destroy(&pool->decay);
     struct backoff backoff = {0};
     while (pp_tracker_poll(&pool->tracker))

@@ -6,6 +6,7 @@
 #include "base/cancel.h"
 #include "binding/watched.h"
 
+#include <pinpool/lazy.h>
 #include <stdlib.h>
 
 #define TEXT_OF(value) #value
@@ -46,21 +47,23 @@ static pinpool_status begin_call(const char *call, pinpool_pool **pool)
     return PINPOOL_OK;
 }
 
-static pinpool_status read_settings(const char *options, const char *environment,
+/* source is for options that name none. */
+static pinpool_status read_settings(enum source_kind source, const char *options, const char *environment,
                                     const struct host_facts *host, struct settings *settings)
 {
     *settings = pp_settings_default(host);
+    settings->source = source;
     pinpool_status status = pp_settings_apply(settings, options, "options", host);
     if (status != PINPOOL_OK)
         return status;
     return pp_settings_apply(settings, environment, "PINPOOL_CONF", host);
 }
 
-static pinpool_status create(const char *options, const char *environment, pinpool_pool **pool)
+static pinpool_status create(enum source_kind source, const char *options, const char *environment, pinpool_pool **pool)
 {
     struct host_facts host = pp_host_facts("");
     struct settings settings;
-    pinpool_status status = read_settings(options, environment, &host, &settings);
+    pinpool_status status = read_settings(source, options, environment, &host, &settings);
     if (status == PINPOOL_OK)
         status = pp_pool_create(&settings, &host, pool);
     if (status == PINPOOL_OK)
@@ -72,7 +75,7 @@ pinpool_status pinpool_create(const char *options, pinpool_pool **pool)
 {
     DEFER_CANCELLATION();
     pinpool_status status = begin_call(__func__, pool);
-    return status == PINPOOL_OK ? create(options, NULL, pool) : status;
+    return status == PINPOOL_OK ? create(SOURCE_HOSTALLOC, options, NULL, pool) : status;
 }
 
 static pinpool_status check_same_settings(const pinpool_pool *pool, const char *options)
@@ -81,9 +84,14 @@ static pinpool_status check_same_settings(const pinpool_pool *pool, const char *
     if (status != PINPOOL_OK || !options)
         return status;
     struct settings settings;
-    status = read_settings(options, getenv("PINPOOL_CONF"), &pool->host, &settings);
+    bool chooses = pool->settings.source == SOURCE_SHARED_OR_HOSTALLOC;
+    status = read_settings(chooses ? SOURCE_SHARED_OR_HOSTALLOC : SOURCE_HOSTALLOC, options,
+                           getenv("PINPOOL_CONF"), &pool->host, &settings);
     if (status != PINPOOL_OK)
         return status;
+    const char *in_use = pp_source_in_use(&pool->backing.source);
+    if (chooses && strcmp(pp_source_name(settings.source), in_use) == 0)
+        settings.source = SOURCE_SHARED_OR_HOSTALLOC;
     const char *key = pp_settings_difference(&settings, &pool->settings);
     if (!key)
         return PINPOOL_OK;
@@ -93,7 +101,7 @@ static pinpool_status check_same_settings(const pinpool_pool *pool, const char *
                 key);
 }
 
-pinpool_status pinpool_default(const char *options, pinpool_pool **pool)
+static pinpool_status get_default(enum source_kind source, const char *options, pinpool_pool **pool)
 {
     pinpool_pool *existing = default_pool;
     if (LIKELY(existing && !options && pool && !pool_is_inherited(existing))) {
@@ -101,14 +109,14 @@ pinpool_status pinpool_default(const char *options, pinpool_pool **pool)
         return PINPOOL_OK;
     }
     DEFER_CANCELLATION();
-    pinpool_status status = begin_call(__func__, pool);
+    pinpool_status status = begin_call("pinpool_default", pool);
     if (status != PINPOOL_OK)
         return status;
     if (!existing) {
         lock_acquire(&default_lock);
         existing = default_pool;
         if (!existing) {
-            status = create(options, getenv("PINPOOL_CONF"), pool);
+            status = create(source, options, getenv("PINPOOL_CONF"), pool);
             default_pool = *pool;
         }
         lock_release(&default_lock);
@@ -118,6 +126,16 @@ pinpool_status pinpool_default(const char *options, pinpool_pool **pool)
     if (existing && status == PINPOOL_OK)
         *pool = existing;
     return status;
+}
+
+pinpool_status pinpool_default(const char *options, pinpool_pool **pool)
+{
+    return get_default(SOURCE_HOSTALLOC, options, pool);
+}
+
+pinpool_status pinpool_lazy_default(const char *options, pinpool_pool **pool)
+{
+    return get_default(SOURCE_SHARED_OR_HOSTALLOC, options, pool);
 }
 
 pinpool_status pinpool_destroy(pinpool_pool *pool)

@@ -11,7 +11,9 @@
 #include "base/interrupt.h"
 #include "base/mappings.h"
 
+#include <errno.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 struct registration {
     struct block block;
@@ -66,9 +68,17 @@ static void give_descriptor(struct registrations *all, struct registration *regi
     lock_release(&all->lock);
 }
 
+static char *first_page(const struct block *block)
+{
+    const pinpool_pool *pool = block->pool;
+    return block_base(block) - (uintptr_t)block_base(block) % pool->host.page_size;
+}
+
 static size_t bytes_of_pages(const struct block *block)
 {
-    return round_up((uintptr_t)block_base(block) % PAGE_BYTES + block->capacity, PAGE_BYTES);
+    const pinpool_pool *pool = block->pool;
+    return round_up((size_t)(block_base(block) - first_page(block)) + block->capacity,
+                    pool->host.page_size);
 }
 
 /* A range's headroom changes by whole granules, so small registrations share one. */
@@ -90,7 +100,7 @@ static void refund(pinpool_pool *pool, size_t bytes)
     }
 }
 
-static pinpool_status charge(pinpool_pool *pool, size_t bytes)
+static pinpool_status charge(pinpool_pool *pool, size_t bytes, size_t resident)
 {
     struct registrations *all = &pool->registrations;
     lock_acquire(&all->lock);
@@ -99,13 +109,33 @@ static pinpool_status charge(pinpool_pool *pool, size_t bytes)
     lock_release(&all->lock);
     size_t more = round_up(bytes - from_credit, budget_unit(pool));
     struct request request = {&pool->budget, REQUEST_REGISTRATION, shape_of_pages(more),
-                              .timeout_ms = PINPOOL_WAIT_DEFAULT};
+                              .timeout_ms = PINPOOL_WAIT_DEFAULT,
+                              .resident = resident > 0 ? resident + less(more, bytes) : 0};
     pinpool_status status = more > 0 ? pp_request_run(&request) : PINPOOL_OK;
     refund(pool, status == PINPOOL_OK ? from_credit + more - bytes : from_credit);
     return status;
 }
 
-static pinpool_status pin(pinpool_pool *pool, struct registration *registration, bool is_read_only)
+static pinpool_status register_as_planned(struct registration *registration, struct pin_plan plan)
+{
+    struct block *block = &registration->block;
+    if (plan.protection &&
+        mprotect(first_page(block), bytes_of_pages(block), plan.protection | PROT_WRITE) != 0)
+        return FAIL(PINPOOL_ERR_INVALID,
+                    "the private memory at %p cannot be made writable for its pin (%s); map it "
+                    "with MAP_SHARED",
+                    (void *)block_base(block), ERROR_TEXT(errno));
+    void *device_base = NULL;
+    pinpool_status status = pp_gpu_register_foreign(
+        &registration->device, block_base(block), block->capacity, plan.is_read_only, &device_base);
+    block_place(block, block_base(block), device_base);
+    if (plan.protection)
+        (void)mprotect(first_page(block), bytes_of_pages(block), plan.protection);
+    return status;
+}
+
+static pinpool_status pin(pinpool_pool *pool, struct registration *registration,
+                          struct pin_plan plan)
 {
     struct source *source = &pool->backing.source;
     if (source->kind == SOURCE_PAGEABLE)
@@ -120,22 +150,23 @@ static pinpool_status pin(pinpool_pool *pool, struct registration *registration,
         status = pp_gpu_open_device(source->device.ordinal, &registration->device);
     if (status != PINPOOL_OK)
         return status;
-    struct block *block = &registration->block;
-    void *device_base = NULL;
-    status = pp_gpu_register_foreign(&registration->device, block_base(block), block->capacity,
-                                     is_read_only, &device_base);
-    block_place(block, block_base(block), device_base);
+    status = register_as_planned(registration, plan);
     if (status != PINPOOL_OK)
         pp_gpu_close_device(&registration->device);
     return status;
 }
 
 static pinpool_status charge_and_pin(pinpool_pool *pool, struct registration *registration,
-                                     bool is_read_only)
+                                     struct pin_plan plan)
 {
+    const struct backing *backing = &pool->backing;
     size_t bytes = bytes_of_pages(&registration->block);
-    pinpool_status status = charge(pool, bytes);
-    if (status == PINPOOL_OK && (status = pin(pool, registration, is_read_only)) != PINPOOL_OK)
+    size_t resident = 0;
+    if (!plan.copies_pages && backing->pinned_bytes + bytes + GRANULE_BYTES > backing->max_pinned)
+        resident = pp_mappings_resident_bytes(first_page(&registration->block), bytes,
+                                              pool->host.page_size);
+    pinpool_status status = charge(pool, bytes, resident);
+    if (status == PINPOOL_OK && (status = pin(pool, registration, plan)) != PINPOOL_OK)
         refund(pool, bytes);
     return status;
 }
@@ -161,7 +192,7 @@ static pinpool_status check_arguments(const char *memory, size_t size, unsigned 
     if (meets_block(memory, memory, size) || meets_block(memory + size - 1, memory, size))
         return FAIL(PINPOOL_ERR_INVALID, "the %zu bytes at %p overlap a pool's block", size,
                     (const void *)memory);
-    return pp_mappings_check_pinnable(memory, size, !(flags & PINPOOL_REGISTER_READ_ONLY));
+    return PINPOOL_OK;
 }
 
 pinpool_status pinpool_register(pinpool_pool *pool, void *memory, size_t size, unsigned flags)
@@ -170,6 +201,12 @@ pinpool_status pinpool_register(pinpool_pool *pool, void *memory, size_t size, u
     pinpool_status status = pool_check(pool, __func__);
     if (status == PINPOOL_OK)
         status = check_arguments(memory, size, flags);
+    struct pin_plan plan;
+    bool for_writing = !(flags & PINPOOL_REGISTER_READ_ONLY);
+    if (status == PINPOOL_OK)
+        status = pp_mappings_plan_pin(memory, size, for_writing, &plan);
+    if (status == PINPOOL_OK && for_writing && pool->backing.source.kind != SOURCE_PAGEABLE)
+        status = pp_mappings_check_forks(memory, size);
     if (status != PINPOOL_OK)
         return status;
     struct registration *registration = take_descriptor(pool);
@@ -180,7 +217,7 @@ pinpool_status pinpool_register(pinpool_pool *pool, void *memory, size_t size, u
     block->capacity = size;
     status = pp_registry_add(block);
     if (status == PINPOOL_OK &&
-        (status = charge_and_pin(pool, registration, flags != 0)) != PINPOOL_OK)
+        (status = charge_and_pin(pool, registration, plan)) != PINPOOL_OK)
         pp_registry_remove(block);
     if (status == PINPOOL_OK)
         block_begin(block, size, BLOCK_LIVE);

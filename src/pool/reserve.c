@@ -10,7 +10,7 @@
 /* A channel's memory is one pin. */
 static size_t step_of(const pinpool_pool *pool)
 {
-    size_t step = pool->settings.shared ? SIZE_MAX : pool->settings.reserve_chunk;
+    size_t step = pool->settings.shared_file ? SIZE_MAX : pool->settings.reserve_chunk;
     if (pool->backing.source.ops->maps_granules)
         step = min_size(step, RANGE_STEP);
     return round_down(step, GRANULE_BYTES);
@@ -22,7 +22,7 @@ pinpool_status pp_pool_reserve(pinpool_pool *pool, size_t bytes, bool is_interru
     pinpool_status status = pp_backing_check_size(backing, bytes);
     if (status != PINPOOL_OK)
         return status;
-    bytes = min_size(round_up(bytes, PAGE_BYTES), backing->max_pinned);
+    bytes = min_size(round_up(bytes, PAGE_BYTES), backing->ceiling);
     uint64_t cancellations = pool->budget.queue.cancellations;
     for (size_t done = backing->reserved_bytes; done < bytes;) {
         size_t next = done + min_size(bytes - done, step_of(pool));

@@ -29,11 +29,13 @@ static void print_object(struct json json, const char *name, const struct figure
     pp_json_close(json, '}');
 }
 
-static void json_begin(struct buffer *out, const char *version, const char *source)
+static void json_begin(struct buffer *out, const char *version, const char *source, const char *reason)
 {
     pp_json_open(json_in(out), NULL, '{');
     pp_json_text(new_line(out, 2), "version", version);
     pp_json_text(new_line(out, 2), "source", source);
+    if (reason)
+        pp_json_text(new_line(out, 2), "source_reason", reason);
 }
 
 static void json_record(struct buffer *out, const char *name, const struct figure *figures)

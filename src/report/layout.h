@@ -16,7 +16,8 @@ struct figure {
 
 /* No text here is the user's, so none needs escaping. */
 struct layout {
-    void (*begin)(struct buffer *out, const char *version, const char *source);
+    /* reason is why the pool chose the source, or NULL. */
+    void (*begin)(struct buffer *out, const char *version, const char *source, const char *reason);
     void (*record)(struct buffer *out, const char *name, const struct figure *figures);
     void (*begin_table)(struct buffer *out, const char *name);
     void (*row)(struct buffer *out, const struct figure *figures, bool is_first);

@@ -49,7 +49,7 @@ static pinpool_status hostalloc_pin(struct source *source, size_t size, size_t a
 const struct source_ops pp_hostalloc_ops = {
     .unpin_waits_for_gpu = true,
     .ends_with_context = true,
-    .is_drivers = true,
+    .is_shared_with_children = true,
     .pin = hostalloc_pin,
     .unpin = hostalloc_unpin,
 };

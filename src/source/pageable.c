@@ -1,12 +1,11 @@
 /* Plain memory, for hosts with no GPU. */
 #include "source/pages.h"
 
-#include <sys/mman.h>
-
 static pinpool_status pageable_pin(struct source *source, size_t size, size_t alignment,
                                    struct mapping *mapping)
 {
-    return pp_pages_map(source, size, alignment, MAP_PRIVATE, mapping);
+    return source->shared_file ? pp_pages_map_shared(source, size, mapping)
+ : pp_pages_map_private(source, size, alignment, mapping);
 }
 
 const struct source_ops pp_pageable_ops = {

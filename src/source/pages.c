@@ -6,13 +6,21 @@
 
 #include <sys/mman.h>
 
-static pinpool_status map_shared(struct source *source, size_t size, struct mapping *mapping)
+static pinpool_status map_range(struct shared_file *file, size_t size, void **base)
 {
-    size_t whole = source->shared->fixed_size;
-    if (whole && size != whole) /* a second try, after the driver refused the whole */
-        return pp_gpu_refused_pin(whole);
-    void *base;
-    pinpool_status status = pp_shared_file_map(source->shared, size, &base);
+    if (!file) {
+        *base = pp_shared_map(-1, 0, size, 0);
+        return *base == MAP_FAILED ? pp_refused_mapping(size) : PINPOOL_OK;
+    }
+    if (file->fixed_size && size != file->fixed_size) /* a second try, after the driver refused */
+        return pp_gpu_refused_pin(file->fixed_size);
+    return pp_shared_file_map(file, size, base);
+}
+
+pinpool_status pp_pages_map_shared(struct source *source, size_t size, struct mapping *mapping)
+{
+    void *base = NULL;
+    pinpool_status status = map_range(source->shared_file, size, &base);
     if (status != PINPOOL_OK)
         return status;
     pp_placement_apply(&source->placement, base, size);
@@ -21,11 +29,9 @@ static pinpool_status map_shared(struct source *source, size_t size, struct mapp
     return PINPOOL_OK;
 }
 
-pinpool_status pp_pages_map(struct source *source, size_t size, size_t alignment, int sharing,
-                            struct mapping *mapping)
+pinpool_status pp_pages_map_private(struct source *source, size_t size, size_t alignment,
+                                    struct mapping *mapping)
 {
-    if (source->shared)
-        return map_shared(source, size, mapping);
     /* The padding is never touched, so it costs address space alone. */
     if (size >= GRANULE_BYTES)
         alignment = GRANULE_BYTES;
@@ -37,7 +43,7 @@ pinpool_status pp_pages_map(struct source *source, size_t size, size_t alignment
         if (status != PINPOOL_OK)
             return status;
     } else {
-        raw = mmap(NULL, raw_size, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
+        raw = mmap(NULL, raw_size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (raw == MAP_FAILED)
             return pp_refused_mapping(size);
     }
@@ -54,8 +60,8 @@ pinpool_status pp_pages_map(struct source *source, size_t size, size_t alignment
 
 pinpool_status pp_pages_unmap(struct source *source, const struct mapping *mapping)
 {
-    if (source->shared)
-        pp_shared_file_unmap(source->shared, mapping->raw);
+    if (source->shared_file)
+        pp_shared_file_unmap(source->shared_file, mapping->raw);
     else if ((mapping->excluded ? pp_excluded_unmap(mapping->excluded)
                                 : munmap(mapping->raw, mapping->raw_size)) != 0)
         return FAIL(PINPOOL_ERR_NO_MEMORY, "the kernel refused to unmap host memory");

@@ -4,9 +4,10 @@
 
 #include "source/source.h"
 
-/* sharing is MAP_PRIVATE or MAP_SHARED. */
-pinpool_status pp_pages_map(struct source *source, size_t size, size_t alignment, int sharing,
-                            struct mapping *mapping);
+/* Aligned to a granule, and touched. Without a shared file it needs no descriptor. */
+pinpool_status pp_pages_map_shared(struct source *source, size_t size, struct mapping *mapping);
+pinpool_status pp_pages_map_private(struct source *source, size_t size, size_t alignment,
+                                    struct mapping *mapping);
 pinpool_status pp_pages_unmap(struct source *source, const struct mapping *mapping);
 
 #endif

@@ -1,50 +1,34 @@
 /*
- * The kernel's huge pages, touched by several threads and then given to cudaHostRegister. Most of
- * a pin's time goes to clearing pages, which cudaHostAlloc does on one thread and under CUDA's
- * lock.
+ * The register and shared sources: the kernel's huge pages, touched by several threads and then
+ * given to cudaHostRegister. Most of a pin's time goes to clearing pages, which cudaHostAlloc does
+ * on one thread and under CUDA's lock.
  */
 #include "source/pages.h"
 #include "source/touch.h"
 
-#include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/utsname.h>
-
-/*
- * After a fork, a kernel before 5.12 may move the parent's private page on its next write, while
- * the GPU keeps the old one. Shared pages never move, but are seldom huge.
- */
-int pp_register_sharing(const struct source *source)
-{
-    if (source->excludes_children)
-        return MAP_PRIVATE;
-    struct utsname kernel;
-    if (uname(&kernel) != 0)
-        return MAP_SHARED;
-    char *end;
-    long major = strtol(kernel.release, &end, 10);
-    long minor = *end == '.' ? strtol(end + 1, NULL, 10) : 0;
-    return major > 5 || (major == 5 && minor >= 12) ? MAP_PRIVATE : MAP_SHARED;
-}
 
 static pinpool_status register_check(struct source *source)
 {
-    (void)source;
-    return pp_gpu_check_registering();
+    return pp_gpu_check_registering(pp_source_name(source->kind));
 }
 
 static pinpool_status register_pin(struct source *source, size_t size, size_t alignment,
                                    struct mapping *mapping)
 {
     pinpool_status status = pp_source_use_device(source);
+    bool is_shared = pp_source_is_shared_with_children(source);
+    size_t pages = round_up(size, PAGE_BYTES);
     if (status == PINPOOL_OK)
-        status = pp_pages_map(source, size, alignment, pp_register_sharing(source), mapping);
+        status = is_shared ? pp_pages_map_shared(source, size, mapping)
+                           : pp_pages_map_private(source, size, alignment, mapping);
     if (status != PINPOOL_OK)
         return status;
-    size_t pages = round_up(size, PAGE_BYTES);
-    (void)madvise(mapping->base, pages, MADV_HUGEPAGE); /* without them it is only slower */
-    if (!source->shared)                                /* which is touched already */
+    if (!is_shared) {
+        (void)madvise(mapping->base, pages, MADV_HUGEPAGE); /* without them it is only slower */
         pp_touch(mapping->base, pages);
+    }
+    mapping->is_registered = true;
     void *device_pointer = NULL;
     status = pp_gpu_register(&source->device, mapping->base, pages, &device_pointer);
     mapping->device_base = device_pointer;
@@ -66,6 +50,15 @@ static pinpool_status register_unpin(struct source *source, const struct mapping
 const struct source_ops pp_register_ops = {
     .unpin_waits_for_gpu = true,
     .ends_with_context = true,
+    .check = register_check,
+    .pin = register_pin,
+    .unpin = register_unpin,
+};
+
+const struct source_ops pp_shared_ops = {
+    .unpin_waits_for_gpu = true,
+    .ends_with_context = true,
+    .is_shared_with_children = true,
     .check = register_check,
     .pin = register_pin,
     .unpin = register_unpin,

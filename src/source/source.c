@@ -1,8 +1,7 @@
 #include "source/source.h"
 
 #include "base/error.h"
-
-#include <sys/mman.h>
+#include "base/host.h"
 
 static const struct {
     const char *name;
@@ -13,11 +12,30 @@ static const struct {
     [SOURCE_VMM] = {"vmm", &pp_vmm_ops},
     [SOURCE_AUTO] = {"auto", NULL},
     [SOURCE_PAGEABLE] = {"pageable", &pp_pageable_ops},
+    [SOURCE_SHARED] = {"shared", &pp_shared_ops},
+    [SOURCE_SHARED_OR_HOSTALLOC] = {"shared_or_hostalloc", &pp_shared_or_hostalloc_ops},
 };
 
 const char *pp_source_name(enum source_kind kind)
 {
     return (size_t)kind < ARRAY_LENGTH(kinds) ? kinds[kind].name : NULL;
+}
+
+const char *pp_source_in_use(const struct source *source)
+{
+    if (source->kind != SOURCE_SHARED_OR_HOSTALLOC)
+        return pp_source_name(source->kind);
+    return pp_source_name(source->why_not_shared ? SOURCE_HOSTALLOC : SOURCE_SHARED);
+}
+
+const char *pp_source_reason(const struct source *source)
+{
+    if (source->kind != SOURCE_SHARED_OR_HOSTALLOC)
+        return NULL;
+    const char *why_not = source->why_not_shared;
+    return why_not              ? why_not
+           : source->has_device ? "the driver registers memory at its host address"
+                                : "nothing is pinned yet, so the driver has not been asked";
 }
 
 static void set_kind(struct source *source, enum source_kind kind)
@@ -39,10 +57,10 @@ static pinpool_status load_driver(const struct source *source)
 static pinpool_status open_kind(struct source *source, enum source_kind kind)
 {
     set_kind(source, kind);
-    if (source->excludes_children && source->ops->is_drivers)
+    if (source->excludes_children && source->ops->is_shared_with_children)
         return FAIL(PINPOOL_ERR_UNSUPPORTED,
-                    "fork=exclude: the memory of source=%s is the driver's own mapping, which "
-                    "pinpool cannot keep from a child; use source=register",
+                    "fork=exclude: the memory of source=%s is always shared with a child; use "
+                    "source=register",
                     pp_source_name(kind));
     if (kind == SOURCE_PAGEABLE || (source->wanted_device == GPU_ANY_DEVICE && !source->ops->check))
         return PINPOOL_OK;
@@ -71,11 +89,13 @@ pinpool_status pp_source_open(struct source *source, struct source_options optio
                               const struct numa_facts *numa)
 {
     *source = (struct source){.wanted_device = options.device,
-                              .shared = options.shared,
-                              .excludes_children = options.excludes_children && !options.shared};
+                              .shared_file = options.shared_file,
+                              .excludes_children = options.excludes_children && !options.shared_file};
     pinpool_status status = pp_placement_init(&source->placement, options.numa_node, numa);
     if (status != PINPOOL_OK)
         return status;
+    if (options.kind == SOURCE_SHARED_OR_HOSTALLOC && source->excludes_children)
+        return open_kind(source, SOURCE_REGISTER);
     return options.kind == SOURCE_AUTO ? open_best_kind(source) : open_kind(source, options.kind);
 }
 
@@ -104,8 +124,9 @@ pinpool_status pp_source_use_device(struct source *source)
 
 bool pp_source_is_shared_with_children(const struct source *source)
 {
-    return source->ops->is_drivers || source->shared ||
-           (source->kind == SOURCE_REGISTER && pp_register_sharing(source) == MAP_SHARED);
+    return source->ops->is_shared_with_children || source->shared_file ||
+           (source->kind == SOURCE_REGISTER && !source->excludes_children &&
+            !pp_forks_keep_private_pins());
 }
 
 bool pp_source_is_lost(struct source *source)

@@ -9,7 +9,15 @@
 #include "source/placement.h"
 #include "source/shared_file.h"
 
-enum source_kind { SOURCE_HOSTALLOC, SOURCE_REGISTER, SOURCE_VMM, SOURCE_AUTO, SOURCE_PAGEABLE };
+enum source_kind {
+    SOURCE_HOSTALLOC,
+    SOURCE_REGISTER,
+    SOURCE_VMM,
+    SOURCE_AUTO,
+    SOURCE_PAGEABLE,
+    SOURCE_SHARED,
+    SOURCE_SHARED_OR_HOSTALLOC,
+};
 
 /* The bytes that were asked for, inside what the system gave. */
 struct mapping {
@@ -19,6 +27,7 @@ struct mapping {
     void *raw;
     size_t raw_size;
     struct excluded *excluded; /* NULL unless children do not get it */
+    bool is_registered;
 };
 
 struct source;
@@ -26,7 +35,7 @@ struct source;
 struct source_ops {
     bool unpin_waits_for_gpu;
     bool ends_with_context;
-    bool is_drivers;    /* so a forked child shares it, and we cannot change that */
+    bool is_shared_with_children;    /* always, so fork=exclude is refused */
     bool maps_granules; /* through vmm.h, in place of pin and unpin */
     /* UNSUPPORTED, with the reason, if the driver lacks the source. NULL if none does. */
     pinpool_status (*check)(struct source *source);
@@ -47,17 +56,18 @@ struct source {
     atomic_bool has_device;
     atomic_bool lost;             /* its context has ended, and the memory with it */
     _Atomic int64_t trusted_tick; /* in which the context was last seen alive */
+    _Atomic(const char *) why_not_shared; /* for shared_or_hostalloc, once it has given up */
     bool seen_misaligned;
     bool excludes_children;
     struct placement placement;
-    struct shared_file *shared; /* all of its memory, for register and pageable; or NULL */
+    struct shared_file *shared_file; /* all of its memory, for register and pageable; or NULL */
 };
 
 struct source_options {
     enum source_kind kind;
     int device;
     int numa_node;
-    struct shared_file *shared;
+    struct shared_file *shared_file;
     bool excludes_children; /* no matter for a shared file, which costs a fork nothing */
 };
 
@@ -73,16 +83,19 @@ static inline bool source_is_trusted(const struct source *source)
     return trusted == ALWAYS_TRUSTED || trusted == current_tick();
 }
 
-/* MAP_PRIVATE or MAP_SHARED: what the register source can use safely. */
-int pp_register_sharing(const struct source *source);
-
 extern const struct source_ops pp_hostalloc_ops;
 extern const struct source_ops pp_register_ops;
+extern const struct source_ops pp_shared_ops;
+extern const struct source_ops pp_shared_or_hostalloc_ops;
 extern const struct source_ops pp_vmm_ops;
 extern const struct source_ops pp_pageable_ops;
 
 /* NULL past the last kind. */
 const char *pp_source_name(enum source_kind kind);
+/* The name of the one that it pins with now. */
+const char *pp_source_in_use(const struct source *source);
+/* Why shared_or_hostalloc uses that one. NULL on any other. */
+const char *pp_source_reason(const struct source *source);
 /* Touches CUDA only to check a device that is named, or a source that a driver may lack. */
 pinpool_status pp_source_open(struct source *source, struct source_options options,
                               const struct numa_facts *numa);

@@ -74,7 +74,7 @@ pinpool_status pp_vmm_unmap(char *base, size_t size)
 }
 
 const struct source_ops pp_vmm_ops = {
-    .is_drivers = true,
+    .is_shared_with_children = true,
     .maps_granules = true,
     .check = vmm_check,
 };

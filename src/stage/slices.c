@@ -7,11 +7,18 @@
 
 static _Thread_local bool is_taking_slices;
 
+/* Once live blocks have overdrawn the share, a transfer need not squeeze in under it. */
+static size_t whole_budget(const pinpool_pool *pool)
+{
+    const struct backing *backing = &pool->backing;
+    return backing_overdraft(backing) > 0 ? backing->ceiling : backing_own_budget(backing);
+}
+
 static size_t unused_budget(pinpool_pool *pool)
 {
     uint64_t counts[COUNTERS];
     pp_caches_sum(&pool->caches, counts);
-    return less(backing_own_budget(&pool->backing),
+    return less(whole_budget(pool),
                 counts[COUNT_LIVE_BYTES] + counts[COUNT_PENDING_BYTES] + counts[COUNT_HELD_BYTES]);
 }
 
@@ -25,7 +32,7 @@ static size_t slice_size_for(pinpool_pool *pool, size_t bytes)
     size_t turns = max_size((share + most - 1) / most, SLICES_PER_WORKER);
     size_t size = min_size(share / turns, unused_budget(pool) / 2 / SLICES_PER_WORKER);
     size = min_size(max_size(size, MIN_SLICE), most);
-    size = min_size(size, backing_own_budget(&pool->backing) / 2 / SLICES_PER_WORKER);
+    size = min_size(size, whole_budget(pool) / 2 / SLICES_PER_WORKER);
     return max_size(min_size(round_down(size, PAGE_BYTES), round_up(bytes, PAGE_BYTES)),
                     PAGE_BYTES);
 }

@@ -79,6 +79,7 @@ pinpool_pool *pp_staging_scratch(pinpool_pool *pool)
     struct settings settings = pp_settings_default(&pool->host);
     settings.source = SOURCE_PAGEABLE;
     settings.max_pinned = SCRATCH_BYTES;
+    settings.may_overdraw = false;
     settings.arenas = 1;
     pinpool_pool *made;
     if (pp_pool_create(&settings, &pool->host, &made) != PINPOOL_OK)

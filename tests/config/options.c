@@ -86,6 +86,7 @@ TEST(spellings_of_one_string_agree)
     };
     struct settings expected = pp_settings_default(&host);
     expected.max_pinned = 4 * GIB;
+    expected.may_overdraw = false;
     expected.source = SOURCE_PAGEABLE;
     expected.device = 1;
     struct settings settings;

@@ -13,6 +13,79 @@ TEST_EACH(a_large_block_pins_at_most_2_mib_more, odd_sizes)
     ck_assert_uint_le(stats_of(pool).pinned_bytes, size + 2 * MIB);
 }
 
+/* Keeps a GiB of these sizes in turn. With has_scratch, a block as large comes and goes each time. */
+static void check_kept(const char *options, const size_t *sizes, size_t count, bool has_scratch)
+{
+    static void *blocks[4096];
+    pinpool_pool *pool;
+    OK(pinpool_create(on_source(options), &pool));
+    size_t kept = 0, taken = 0, largest = 0;
+    for (; kept < GIB && taken < ARRAY_LENGTH(blocks); taken++) {
+        size_t size = sizes[taken % count];
+        void *scratch = has_scratch ? must_alloc(pool, size) : NULL;
+        blocks[taken] = must_alloc(pool, size);
+        OK(pinpool_free(scratch));
+        kept += size;
+        largest = has_scratch && size > largest ? size : largest;
+    }
+    size_t peak = stats_of(pool).peak_pinned_bytes;
+    ck_assert_msg(peak <= kept + kept / 20 + largest + 64 * MIB, "%zu bytes, from %zu on, pin %zu",
+                  kept, sizes[0], peak);
+    while (taken > 0)
+        OK(pinpool_free(blocks[--taken]));
+    OK(pinpool_destroy(pool));
+}
+
+TEST(kept_blocks_pin_their_own_size)
+{
+    check_kept(NULL, &(size_t){33 * MIB}, 1, false);
+}
+
+/* pageable has the same chunks as any source but vmm, and is not touched. */
+TEST(kept_blocks_of_every_size_and_mixture_do)
+{
+    for (size_t size = MIB / 4; size <= 200 * MIB; size += size < 4 * MIB ? MIB / 4 : MIB) {
+        for (size_t odd = 0; odd < 3; odd++)
+            check_kept("source=pageable", &(size_t){size + odd * odd * 99999}, 1, odd == 2);
+    }
+    uint64_t seed = 1;
+    for (size_t round = 0; round < 100; round++) {
+        size_t sizes[7];
+        for (size_t i = 0; i < ARRAY_LENGTH(sizes); i++)
+            sizes[i] = 1 + random_below(&seed, MIB << random_below(&seed, 8));
+        check_kept("source=pageable", sizes, 2 + round % 6, false);
+    }
+}
+
+/* A layer's width, and those of its keys and its feed-forward part. */
+static const size_t models[][3] = {{4096, 4096, 11008}, {4096, 1024, 14336}, {2048, 256, 5632},
+                                   {3584, 512, 18944},  {1536, 256, 8960},   {896, 128, 4864},
+                                   {2304, 1024, 9216},  {3072, 3072, 8192},  {5120, 1024, 13824}};
+
+TEST_EACH(a_real_models_weights_do, models)
+{
+    size_t row = 2 * models[_i][0], whole = row * models[_i][0];
+    size_t keys = row * models[_i][1], wide = row * models[_i][2];
+    size_t layer[] = {whole, keys, keys, whole, wide, wide, wide, row, row};
+    check_kept("source=pageable", layer, ARRAY_LENGTH(layer), false);
+}
+
+/* Exact chunks would be outgrown at each step, and cannot be unpinned beside a busy stream. */
+TEST(steps_that_grow_do_not_strand_their_chunks)
+{
+    pinpool_pool *pool = new_pool("source=pageable,shrink_before_growth=off");
+    size_t live = 0;
+    for (size_t size = 5 * MIB; size < 30 * MIB; size += size / 50) {
+        void *blocks[40];
+        live = 0;
+        for (size_t i = 0; i < ARRAY_LENGTH(blocks); live += size << i++ % 2)
+            blocks[i] = must_alloc(pool, size << i % 2);
+        for (size_t i = 0; i < ARRAY_LENGTH(blocks); i++)
+            OK(pinpool_free(blocks[i]));
+    }
+    ck_assert_uint_le(stats_of(pool).peak_pinned_bytes, 2 * live);
+}
+
 static const uint64_t seeds[] = {1, 2, 3, 4, 5, 6, 7, 8};
 
 TEST_EACH(a_repeated_step_stops_pinning, seeds)

@@ -8,6 +8,7 @@
 #include <pinpool/stage.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/personality.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -126,6 +127,44 @@ TEST(a_shared_file_is_pinned_for_writing_only_if_it_lies_in_memory)
         OK(pinpool_register(pool, mapped, MIB, PINPOOL_REGISTER_READ_ONLY));
     }
     OK(pinpool_unregister(mapped));
+}
+
+static const int protections[] = {PROT_READ | PROT_WRITE, PROT_READ};
+
+/* As safetensors maps its files. */
+TEST_EACH(a_private_mapping_of_a_file_is_never_pinned_as_read_only, protections)
+{
+    pool = new_pool(NULL);
+    char path[] = "mapped-XXXXXX";
+    int file = mkstemp(path);
+    ck_assert(file >= 0 && unlink(path) == 0 && write(file, new_pages(MIB, MAP_PRIVATE), MIB) == MIB);
+    char *mapped = mmap(NULL, MIB, protections[_i], MAP_PRIVATE, file, 0);
+    OK(pinpool_register(pool, mapped + 9, MIB - 9, PINPOOL_REGISTER_READ_ONLY));
+    void *device = new_device_memory(MIB);
+    CUDA(cudaMemcpy(device, mapped + 9, MIB - 9, cudaMemcpyHostToDevice));
+    ck_assert(is_pinned(mapped + 9) && device_bytes_are(device, MIB - 9, 5));
+    ck_assert_int_eq(pread(file, mapped, 1, 0), protections[_i] & PROT_WRITE ? 1 : -1);
+    OK(pinpool_unregister(mapped + 9));
+    ck_assert_int_eq(mprotect(mapped, 4 * KIB, protections[1 - _i]), 0);
+    expect_refusal(mapped, MIB, PINPOOL_REGISTER_READ_ONLY, "each by itself");
+    close(file);
+}
+
+TEST(an_old_kernel_pins_no_private_page_that_a_fork_could_part)
+{
+    pool = new_pool(NULL);
+    new_block(pool, 1);
+    char *private = new_pages(MIB, MAP_PRIVATE), *shared = new_pages(MIB, MAP_SHARED);
+    ck_assert_int_ge(personality(UNAME26), 0); /* which makes uname say 2.6 */
+    ck_assert_int_eq(madvise(private, MIB / 2, MADV_DONTFORK), 0);
+    EXPECT(PINPOOL_ERR_UNSUPPORTED, pinpool_register(pool, private, MIB, 0));
+    EXPECT_MESSAGE("before Linux 5.12");
+    OK(pinpool_register(pool, private, MIB / 2, 0));
+    OK(pinpool_register(pool, private + MIB / 2, MIB / 2, PINPOOL_REGISTER_READ_ONLY));
+    OK(pinpool_register(pool, shared, MIB, 0));
+    OK(pinpool_unregister(private));
+    OK(pinpool_unregister(private + MIB / 2));
+    OK(pinpool_unregister(shared));
 }
 
 TEST(it_shares_the_budget_with_blocks)

@@ -29,6 +29,8 @@ static const struct sweep {
     {SHORT, "source=hostalloc,device=1"},
     {BROKEN, "source=pageable"},
     {BROKEN, "source=register"},
+    {SHORT, "source=shared"},
+    {HOST, "source=shared"},
     {SHORT, "source=register"},
     {HOST, "source=register"},
     {HOST, "source=register,fork=exclude"},

@@ -55,6 +55,8 @@ int sim_attribute(int *value, int attribute, int ordinal)
     switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED:
         return ASSIGN(value, !sim_lacks("register"));
+    case CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM:
+        return ASSIGN(value, !sim_lacks("host_pointers"));
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
         return ASSIGN(value, !sim_lacks("vmm"));
     case HOST_NUMA_ID:

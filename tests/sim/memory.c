@@ -4,6 +4,7 @@
  */
 #include "internal.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -91,9 +92,27 @@ static int allocate(void **pointer, size_t size, enum cudaMemoryType type)
     return ASSIGN(pointer, base);
 }
 
-static int enrol(void *base, size_t size)
+static bool is_in_private_file(const void *address)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    char line[4352];
+    bool is_so = false;
+    while (maps && fgets(line, sizeof line, maps)) {
+        char *rest;
+        uintptr_t start = strtoull(line, &rest, 16);
+        if (start <= (uintptr_t)address && (uintptr_t)address < strtoull(rest + 1, &rest, 16))
+            is_so = rest[4] == 'p' && strchr(rest, '/');
+    }
+    if (maps)
+        (void)fclose(maps);
+    return is_so;
+}
+
+static int enrol(void *base, size_t size, unsigned flags)
 {
     int error = sim_lacks("register") ? sim_unsupported() : check_call();
+    if ((flags & cudaHostRegisterReadOnly) && is_in_private_file(base))
+        return cudaErrorTimeout; /* driver 580 never returns */
     if (error || !base || size == 0)
         return error ? error : cudaErrorInvalidValue;
     for (const struct region *region = regions; region; region = region->next) {
@@ -208,8 +227,7 @@ cudaError_t cudaFreeHost(void *ptr)
 
 cudaError_t cudaHostRegister(void *ptr, size_t size, unsigned flags)
 {
-    (void)flags;
-    return RUNTIME_CALL(enrol(ptr, size));
+    return RUNTIME_CALL(enrol(ptr, size, flags));
 }
 
 cudaError_t cudaHostUnregister(void *ptr)

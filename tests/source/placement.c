@@ -84,7 +84,7 @@ static int node_of(const void *block)
     return nodes ? (int)floor_log2(nodes) : sim->node_at(block);
 }
 
-static const char *const sources[] = {"hostalloc", "register", "vmm"};
+static const char *const sources[] = {"hostalloc", "shared", "register", "vmm"};
 static const char *allowed = "Mems_allowed_list:\t0-1\n";
 
 /* Device 0 is on the given node. */
@@ -111,7 +111,7 @@ TEST_EACH_WITH(SIMULATOR | LIBNUMA, memory_is_on_the_gpus_node_and_reuse_keeps_t
     ck_assert(description_of(pool).numa_node == 1 && thread_mode == DEFAULT_POLICY);
 }
 
-static const char *const every_source[] = {"hostalloc", "register", "vmm", "pageable"};
+static const char *const every_source[] = {"hostalloc", "shared", "register", "vmm", "pageable"};
 
 TEST_EACH_WITH(SIMULATOR | LIBNUMA, an_option_names_another_node, every_source)
 {

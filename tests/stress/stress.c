@@ -268,7 +268,7 @@ __attribute__((constructor)) static void allow_a_long_run(void)
     timeout_seconds += (double)setting("PINPOOL_STRESS_CALLS", 0) / 1e4;
 }
 
-static const char *const sources[] = {"hostalloc", "register", "vmm"};
+static const char *const sources[] = {"hostalloc", "shared", "register", "vmm"};
 
 /* On every source, unless PINPOOL_TEST_SOURCE names one. */
 DECLARE_TEST(every_copied_byte_arrives_and_memory_stays_flat,

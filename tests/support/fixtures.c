@@ -38,7 +38,7 @@ const char *call_on_source(const char *call)
     };
     for (size_t i = 0; i < ARRAY_LENGTH(kin); i++) {
         if (strcmp(call, kin[i][0]) == 0)
-            return kin[i][source_is("vmm") ? 2 : source_is("register")];
+            return kin[i][source_is("vmm") ? 2 : source_is("register") || source_is("shared")];
     }
     return call;
 }

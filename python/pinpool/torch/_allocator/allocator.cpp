@@ -392,7 +392,7 @@ class Allocator final : public at::HostAllocator
     pinpool_pool *pool()
     {
         pinpool_pool *found = nullptr;
-        pinpool_status status = pinpool_default(nullptr, &found);
+        pinpool_status status = pinpool_lazy_default(nullptr, &found);
         if (status == PINPOOL_ERR_FORKED)
             return childs_pool();
         check(status);
@@ -411,7 +411,7 @@ class Allocator final : public at::HostAllocator
         pinpool_pool *made = nullptr;
         // The trace's file is the parent's.
         check(pinpool_create(
-            ((serves ? options : "") + "," + (conf ? conf : "") + ",trace=off").c_str(), &made));
+            ("source=shared_or_hostalloc," + (serves ? options : "") + "," + (conf ? conf : "") + ",trace=off").c_str(), &made));
         used = true;
         if (own_pool.compare_exchange_strong(known, made))
             return made;

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from pinpool import _native
 from pinpool._pool import pool_for
 from pinpool.torch._allocator.shim import has_pinned
 from pinpool.torch._loader import state
@@ -61,7 +62,9 @@ def _pinned() -> str:
     if not has_pool or not (stats := pool_for(pinned=True).stats()).pin_calls:
         return "pinpool pinned nothing"
     peak, now = map(_mebibytes, (stats.peak_pinned_bytes, stats.pinned_bytes))
-    return f"pinpool pinned {peak} at the peak, and has {now} now"
+    source, reason, *_ = _native.describe(pool_for(pinned=True))
+    why = f", since {reason}" if reason else ""
+    return f"The source is {source}{why}\npinpool pinned {peak} at the peak, and has {now} now"
 
 
 def text() -> str:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from pinpool import _native
-from pinpool._errors import InvalidError
+from pinpool._errors import InvalidError, UnsupportedError
 from pinpool._pool import Pool, pool_for
 from pinpool._registration import Registration
 from pinpool.torch._allocator import shim
@@ -53,7 +53,7 @@ def pin_in_place(tensor: _Tensor, *, read_only: bool = False, pool: Pool | None 
 
     The pin ends when PyTorch frees or moves the storage. read_only says that nothing will write to
     it, which a mapped file may need. Raises BudgetError, or InvalidError for memory that cannot be
-    pinned. With no shim it warns, and pins nothing.
+    pinned. With no shim, or for private memory before Linux 5.12, it warns and pins nothing.
 
     >>> weights = pinpool.torch.pin_in_place(torch.rand(1024, 1024))
     """
@@ -72,7 +72,14 @@ def pin_in_place(tensor: _Tensor, *, read_only: bool = False, pool: Pool | None 
     pool = pool or pool_for(pinned=True)
     keeper, owner = torch.UntypedStorage(0, device="cpu"), _Owner(1)
     register = partial(Registration, pool, storage.data_ptr(), size, keeper, read_only=read_only)
-    if pin := _pin_for(storage, register):
+    try:
+        pin = _pin_for(storage, register)
+    except UnsupportedError as error:
+        if not str(error).startswith("before Linux"):
+            raise
+        warn_once_in_process("pin_in_place leaves tensors unpinned", str(error))
+        return tensor
+    if pin:
         owner.kept = keeper, pin
         shim.guard(storage, keeper, owner)
     return tensor
