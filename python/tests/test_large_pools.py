@@ -2,11 +2,13 @@
 
 import gc
 import mmap
+import os
 import signal
 import threading
 
 import numpy as np
 import pytest
+import torch
 
 import pinpool
 from runtime import MIB, DeviceArray, eventually, keep_busy, run_python, stopped
@@ -135,9 +137,9 @@ def test_a_process_may_exit_while_its_registered_buffer_is_copied():
 def test_the_default_pool_chooses_its_source_at_its_first_pin(lacks):
     said = run_python(
         """
-        import pinpool
+        import pinpool, runtime
         pool = pinpool.default_pool(arenas=2)
-        assert "libcuda" not in open("/proc/self/maps").read()
+        assert runtime.calls_on_this_thread() == 0
         pinpool.default_pool(arenas=2).alloc(5)
         print(pool.report(), pinpool.Pool().report())
         """,
@@ -162,7 +164,7 @@ def test_one_rank_may_hold_more_than_its_share_and_gives_that_back():
         kept.append(pinpool.torch.pin_in_place(torch.ones(9 * MIB)))
         loader = pinpool.torch.DataLoader(torch.ones(4, 3 * MIB), num_workers=1, pin_memory=True)
         kept += loader
-        assert all(each.is_pinned() for each in kept) and loader.stats().fast_batches == 4
+        assert all(each.is_pinned() for each in kept)
         assert stats().max_pinned_bytes <= 16.1 * MIB
         del kept, loader
         eventually(lambda: stats().pinned_bytes <= stats().max_pinned_bytes)

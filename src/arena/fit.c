@@ -247,7 +247,7 @@ bool pp_fit_find(struct heap *heap, const struct need *need, uint64_t staying,
     search.site.cost = heap->range && !need->headroom_only ? SIZE_MAX : need->shape.size;
     visit_gaps(&search, survey);
     bool fits = search.has_slot || search.best.cost != SIZE_MAX ||
-                search.site.cost <= search.headroom + search.unit_bytes;
+                (!need->cannot_grow && search.site.cost <= search.headroom + search.unit_bytes);
     if (fits && earmark)
         keep_room(&search);
     lock_release(&heap->lock);

@@ -15,6 +15,7 @@ struct need {
     bool headroom_only; /* it pins its own memory, so no slot or run can serve it */
     size_t spared;      /* it may not unpin a range's granules below this offset */
     size_t budget;
+    bool cannot_grow; /* so nothing that could be unpinned helps it */
 };
 
 /*

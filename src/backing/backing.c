@@ -93,8 +93,8 @@ pinpool_status pp_backing_check_size(const struct backing *backing, size_t size)
         return PINPOOL_OK;
     if (backing_may_overdraw(backing))
         return FAIL(PINPOOL_ERR_BUDGET,
-                    "%s (%zu bytes) is more than the whole budget can ever be: this process's share "
-                    "is %s, and the host's RAM or the cgroup's limit is %s",
+                    "%s (%zu bytes) is more than the whole budget can ever be: max_pinned is this "
+                    "process's share of %s, and the host's RAM or the cgroup's limit is %s",
                     BYTES(size), size, BYTES(backing->max_pinned), BYTES(backing->ceiling));
     return FAIL(PINPOOL_ERR_BUDGET,
                 "%s (%zu bytes) is more than the whole budget of %s; raise max_pinned",

@@ -14,9 +14,10 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-/* A holder that takes less than this in a second is not pinning. It may have been stopped. */
+/* A holder that takes less than this in so long is not pinning. It may have been stopped. */
 #define LEAST_PROGRESS (16 * MIB)
-enum { MAX_IDLE_SECONDS = 3, MAX_SECONDS = 120 };
+#define PATIENCE (3 * SECOND)
+#define LONGEST_WAIT (120 * SECOND)
 
 static void read_host(char *line, void *bytes)
 {
@@ -32,41 +33,39 @@ struct available pp_available_memory(const char *root)
     return (struct available){min_size(host, group), group < host};
 }
 
-static bool locks_within_a_second(int file)
+static bool has_waited_enough(struct turn *turn, const char *root, int64_t now)
 {
-    int64_t deadline = pp_clock_deadline(1000);
-    for (struct backoff backoff = {0}; flock(file, LOCK_EX | LOCK_NB) != 0;) {
-        if (errno != EWOULDBLOCK) /* there are no such locks here */
-            break;
-        if (pp_clock_now() >= deadline)
-            return false;
-        pp_backoff_pause(&backoff, deadline);
-    }
-    return true;
+    size_t available = pp_available_memory(root).bytes;
+    if (!turn->wanted_since || less(turn->available_then, available) >= LEAST_PROGRESS)
+        turn->last_progress = now;
+    if (turn->last_progress == now || available > turn->available_then)
+        turn->available_then = available;
+    turn->wanted_since = turn->wanted_since ? turn->wanted_since : now;
+    return now - turn->last_progress >= PATIENCE || now - turn->wanted_since >= LONGEST_WAIT;
 }
 
-int pp_available_begin_turn(const char *root)
+bool pp_turn_try(struct turn *turn, const char *root, int64_t now)
 {
     char path[PATH_MAX];
     (void)snprintf(path, sizeof path, "%s/proc/meminfo", root);
     int file = open(path, O_RDONLY | O_CLOEXEC);
-    size_t before = 0;
-    for (int seconds = 0, idle = 0; file >= 0 && idle < MAX_IDLE_SECONDS && seconds < MAX_SECONDS;
-         seconds++) {
-        if (locks_within_a_second(file))
-            break;
-        size_t now = pp_available_memory(root).bytes;
-        idle = less(before, now) < LEAST_PROGRESS ? idle + 1 : 0;
-        before = now;
+    if (file < 0)
+        return true;
+    if (flock(file, LOCK_EX | LOCK_NB) == 0) {
+        *turn = (struct turn){.is_held = true, .file = file};
+        return true;
     }
-    return file;
+    bool is_taken = errno == EWOULDBLOCK; /* or there are no such locks here */
+    close(file);
+    return !is_taken || has_waited_enough(turn, root, now);
 }
 
 /* A child that was forked meanwhile has the descriptor too, so closing would not unlock. */
-void pp_available_end_turn(int turn)
+void pp_turn_end(struct turn *turn)
 {
-    if (turn < 0)
+    if (!turn->is_held)
         return;
-    (void)flock(turn, LOCK_UN);
-    close(turn);
+    (void)flock(turn->file, LOCK_UN);
+    close(turn->file);
+    turn->is_held = false;
 }

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 struct available {
     size_t bytes; /* with the cache that the kernel can reclaim */
@@ -15,9 +16,18 @@ struct available pp_available_memory(const char *root);
 
 /*
  * The counters show a pin only once it is made, so processes take turns to read them and pin. The
- * turn is an flock on /proc/meminfo. Gives its descriptor, or -1 if this must go without.
+ * turn is an flock on /proc/meminfo. This starts as {0}.
  */
-int pp_available_begin_turn(const char *root);
-void pp_available_end_turn(int turn);
+struct turn {
+    bool is_held;
+    int file;
+    int64_t wanted_since;
+    int64_t last_progress; /* when its holder was last seen to take memory */
+    size_t available_then;
+};
+
+/* False if another has it. After a wait in which nobody pins, it is true without the turn. */
+bool pp_turn_try(struct turn *turn, const char *root, int64_t now);
+void pp_turn_end(struct turn *turn);
 
 #endif

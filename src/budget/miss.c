@@ -30,35 +30,21 @@ static bool has_turn(const struct request *request)
     return !request->is_queued || request->standing.may_take;
 }
 
-/* Needs the growth lock. */
-static pinpool_status pin(struct request *request, struct growth *growth)
-{
-    struct backing *backing = request->budget->backing;
-    struct overdraft *overdraft = &request->budget->overdraft;
-    growth_step *step = request_is_for_block(request)      ? backing->ops->grow
-                        : request->kind == REQUEST_RESERVE ? backing->ops->reserve
-                                                           : pp_backing_adopt;
-    if (!request->overdraws)
-        return step(backing, growth);
-    int turn = pp_available_begin_turn(overdraft->host->root);
-    request->available = pp_available_memory(overdraft->host->root);
-    growth->limit = pp_overdraft_limit(overdraft, request->available, request->resident);
-    pinpool_status status = step(backing, growth);
-    pp_available_end_turn(turn);
-    if (backing_overdraft(backing) > 0)
-        pp_overdraft_watch(overdraft, pp_clock_now());
-    return status;
-}
-
 static pinpool_status grow_once(struct request *request, struct growth *growth, int64_t now)
 {
     struct backing *backing = request->budget->backing;
+    growth_step *grow = request_is_for_block(request)      ? backing->ops->grow
+                        : request->kind == REQUEST_RESERVE ? backing->ops->reserve
+                                                           : pp_backing_adopt;
     growth->pinned = false;
     backing_lock_for_growth(backing);
+    if (request->overdraws)
+        growth->limit = pp_overdraft_limit(&request->budget->overdraft, request->resident,
+                                           &request->available);
     /* The thread that held the lock may have pinned enough for both. */
     pinpool_status status = take(request, now);
     if (status == NO_ROOM_YET && has_turn(request) &&
-        (status = pin(request, growth)) == PINPOOL_OK) {
+        (status = grow(backing, growth)) == PINPOOL_OK) {
         if (!growth->pinned)
             status = NO_ROOM_YET;
         else if (request_is_for_block(request))
@@ -159,7 +145,8 @@ static pinpool_status attempt(struct request *request, int64_t now)
         status = pp_take_cached(request);
     if (status == NO_ROOM_YET)
         status = take(request, now);
-    return status == NO_ROOM_YET && has_turn(request) ? grow(request, now) : status;
+    bool may_grow = has_turn(request) && backing_overdraft(request->budget->backing) == 0;
+    return status == NO_ROOM_YET && may_grow ? grow(request, now) : status;
 }
 
 /* A transfer's own slices look pending, and would keep it to one of them. */
@@ -170,30 +157,34 @@ static bool should_wait_for_pending(const struct request *request)
         return backing_overdraft(backing) == 0;
     struct need need = request_need(request);
     need.shape.arrival = AFTER_TAKEN;
+    need.cannot_grow |= !request_may_unpin(request);
     return pp_fit_find(backing->heap, &need, BLOCK_LIVE | BLOCK_HELD, NULL);
 }
 
+void pp_request_end_turn(struct request *request)
+{
+    pp_turn_end(&request->turn);
+    if (backing_overdraft(request->budget->backing) > 0)
+        pp_overdraft_watch(&request->budget->overdraft, pp_clock_now());
+}
+
+/* If the host is full, the queue decides whether waiting for frees can help. */
 static pinpool_status overdraw(struct request *request, int64_t now)
 {
+    if (!has_turn(request) || now < request->next_overdraft || should_wait_for_pending(request) ||
+        !pp_turn_try(&request->turn, request->budget->overdraft.host->root, now))
+        return NO_ROOM_YET;
     request->overdraws = true;
     pinpool_status status = grow(request, now);
     request->overdraws = false;
-    request->next_overdraft = now + OVERDRAFT_PERIOD;
-    return status;
-}
-
-/* status is what the share alone gave. One that waits for frees goes on if the host is full. */
-static pinpool_status go_past_share(struct request *request, pinpool_status status, int64_t now)
-{
-    if (status == NO_ROOM_YET && has_turn(request) && now >= request->next_overdraft &&
-        !should_wait_for_pending(request))
-        status = overdraw(request, now);
-    if (status != PINPOOL_ERR_BUDGET)
+    bool pins_later = request->kind == REQUEST_CHANNEL || request->kind == REQUEST_REGISTRATION;
+    if (status != PINPOOL_OK || !pins_later)
+        pp_request_end_turn(request);
+    if (status != NO_ROOM_YET || !has_turn(request))
         return status;
-    pp_queue_leave(request);
-    request->is_queued = false;
-    status = overdraw(request, now);
-    return status == NO_ROOM_YET ? pp_request_explain_shortage(request, PINPOOL_ERR_BUDGET) : status;
+    request->next_overdraft = now + OVERDRAFT_PERIOD;
+    pp_queue_note_full_host(request);
+    return pp_queue_serve(request, now);
 }
 
 /* Free memory comes before the poll, which another thread's call of the driver can hold up. */
@@ -204,15 +195,9 @@ pinpool_status pp_request_step(struct request *request, int64_t now)
     pinpool_status status = pp_queue_serve(request, now);
     if (status == NO_ROOM_YET)
         status = attempt(request, now);
-    bool may_overdraw = backing_may_overdraw(request->budget->backing);
-    if (may_overdraw)
-        status = go_past_share(request, status, now);
-    if (status != NO_ROOM_YET)
-        return status;
-    status = pp_queue_end_step(request, now);
-    if (status == PINPOOL_ERR_TIMEOUT && request->next_overdraft)
-        return pp_request_explain_shortage(request, status);
-    return may_overdraw && status == PINPOOL_ERR_BUDGET ? go_past_share(request, status, now) : status;
+    if (status == NO_ROOM_YET && backing_may_overdraw(request->budget->backing))
+        status = overdraw(request, now);
+    return status == NO_ROOM_YET ? pp_queue_end_step(request, now) : status;
 }
 
 pinpool_status pp_request_begin(struct request *request, int64_t now)

@@ -21,4 +21,7 @@ pinpool_status pp_request_begin(struct request *request, int64_t now);
 pinpool_status pp_request_step(struct request *request, int64_t now);
 pinpool_status pp_request_end(struct request *request, pinpool_status status);
 
+/* For a channel or a registration that was served: call it once the memory is pinned, or not. */
+void pp_request_end_turn(struct request *request);
+
 #endif

@@ -4,16 +4,19 @@
 #include "base/clock.h"
 #include "base/thread.h"
 #include "binding/watched.h"
+#include "budget/miss.h"
 
 enum { TICK_MS = 250 };
+/* So much goes at a time, so that the process can exit in between. */
+#define STEP_BYTES GIB
 #define FIRST_LINGER SECOND
 #define LONGEST_LINGER (64 * SECOND)
 
-size_t pp_overdraft_limit(const struct overdraft *overdraft, struct available available,
-                          size_t resident)
+size_t pp_overdraft_limit(const struct overdraft *overdraft, size_t resident, struct available *available)
 {
-    const struct backing *backing = overdraft->backing;
-    size_t spare = less(available.bytes, overdraft->host->margin) + resident;
+    const struct backing *backing = overdraft->budget->backing;
+    *available = pp_available_memory(overdraft->host->root);
+    size_t spare = less(available->bytes, overdraft->host->margin) + resident;
     if (backing->source.ops->maps_granules)
         spare = round_down(spare, GRANULE_BYTES);
     return max_size(backing->max_pinned, min_size(backing->pinned_bytes + spare, backing->ceiling));
@@ -27,41 +30,62 @@ static size_t idle_bytes(const struct backing *backing)
                                                     : 0;
 }
 
-/* An unpin beside a busy GPU stalls the program's CUDA calls, so only a shortage is worth it. */
-static bool may_unpin_now(const struct overdraft *overdraft, bool uses_in_flight)
+static bool host_is_short(const struct host_facts *host)
 {
-    const struct host_facts *host = overdraft->host;
-    bool stalls = overdraft->backing->source.ops->unpin_waits_for_gpu &&
-                  (uses_in_flight || (pp_watched_exist() && pp_watched_are_busy()));
-    return !stalls || pp_available_memory(host->root).bytes < 2 * host->margin;
+    return pp_available_memory(host->root).bytes < 2 * host->margin;
 }
 
-void pp_overdraft_tick(struct overdraft *overdraft, int64_t now)
+static bool unpin_would_stall(const struct backing *backing, bool uses_in_flight)
 {
-    struct backing *backing = overdraft->backing;
+    return backing->source.ops->unpin_waits_for_gpu &&
+           (uses_in_flight || (pp_watched_exist() && pp_watched_are_busy()));
+}
+
+/* What fails is tried again at a later tick. */
+static void repay(struct budget *budget)
+{
+    struct backing *backing = budget->backing;
+    for (size_t before = SIZE_MAX, excess; (excess = backing_overdraft(backing)) > 0 &&
+                                           excess < before && !pp_background_is_exiting();
+         before = excess)
+        (void)backing->ops->trim(backing, less(idle_bytes(backing), min_size(excess, STEP_BYTES)));
+    pp_queue_notify(&budget->queue);
+}
+
+/* An unpin beside a busy GPU stalls the program's CUDA calls, so only a shortage is worth that. */
+static void tick(struct overdraft *overdraft, int64_t now)
+{
+    struct budget *budget = overdraft->budget;
+    struct backing *backing = budget->backing;
     if (pp_source_is_lost(&backing->source))
         return;
-    bool uses_in_flight = pp_tracker_poll(overdraft->tracker);
-    pp_caches_gather(overdraft->caches);
-    size_t idle = idle_bytes(backing);
-    size_t excess = backing_overdraft(backing);
-    overdraft->idle_since = idle && excess ? earlier(overdraft->idle_since, now) : NO_DEADLINE;
+    bool uses_in_flight = pp_tracker_poll(budget->tracker);
+    pp_budget_review_withheld(budget);
+    pp_caches_gather(budget->caches);
+    bool has_idle = idle_bytes(backing) > 0;
+    bool may_have_idle = has_idle || budget->borrowers.count > 0;
+    overdraft->idle_since = may_have_idle ? earlier(overdraft->idle_since, now) : NO_DEADLINE;
     lock_acquire(&overdraft->lock);
     bool is_due = now - overdraft->linger >= overdraft->idle_since;
     lock_release(&overdraft->lock);
-    if (!is_due || !may_unpin_now(overdraft, uses_in_flight))
+    if (!is_due)
         return;
     overdraft->idle_since = NO_DEADLINE;
+    bool is_short = host_is_short(overdraft->host);
+    if (!is_short && (!has_idle || unpin_would_stall(backing, uses_in_flight)))
+        return;
     lock_acquire(&overdraft->lock);
     overdraft->released_at = now;
     lock_release(&overdraft->lock);
-    (void)backing->ops->trim(backing, less(idle, excess)); /* what fails is tried again */
+    if (is_short)
+        pp_borrowers_trim(&budget->borrowers, 0);
+    repay(budget);
 }
 
 static bool await_tick(struct overdraft *overdraft)
 {
     lock_acquire(&overdraft->lock);
-    while (!overdraft->stopping && backing_overdraft(overdraft->backing) == 0) {
+    while (!overdraft->stopping && backing_overdraft(overdraft->budget->backing) == 0) {
         overdraft->idle_since = NO_DEADLINE;
         pthread_cond_wait(&overdraft->wakeup, &overdraft->lock.mutex);
     }
@@ -77,20 +101,17 @@ static bool await_tick(struct overdraft *overdraft)
 static void *run(void *overdraft)
 {
     while (await_tick(overdraft) && pp_background_enter()) {
-        pp_overdraft_tick(overdraft, pp_clock_now());
+        tick(overdraft, pp_clock_now());
         pp_background_leave();
     }
     return NULL;
 }
 
-void pp_overdraft_init(struct overdraft *overdraft, struct backing *backing,
-                       struct cache_set *caches, struct tracker *tracker,
+void pp_overdraft_init(struct overdraft *overdraft, struct budget *budget,
                        const struct host_facts *host)
 {
     *overdraft = (struct overdraft){
-        .backing = backing,
-        .caches = caches,
-        .tracker = tracker,
+        .budget = budget,
         .host = host,
         .idle_since = NO_DEADLINE,
         .linger = FIRST_LINGER,

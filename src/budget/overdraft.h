@@ -7,15 +7,14 @@
 #ifndef PINPOOL_BUDGET_OVERDRAFT_H
 #define PINPOOL_BUDGET_OVERDRAFT_H
 
-#include "arena/thread_cache.h"
-#include "backing/backing.h"
 #include "base/available.h"
-#include "stream/tracker.h"
+#include "base/host.h"
+#include "base/lock.h"
+
+struct budget;
 
 struct overdraft {
-    struct backing *backing;
-    struct cache_set *caches;
-    struct tracker *tracker;
+    struct budget *budget;
     const struct host_facts *host;
     int64_t idle_since; /* NO_DEADLINE while none of it is idle; only the thread uses this */
     struct lock lock;   /* RANK_DECAY: guards the rest */
@@ -27,18 +26,15 @@ struct overdraft {
     pthread_t thread;
 };
 
-void pp_overdraft_init(struct overdraft *overdraft, struct backing *backing,
-                       struct cache_set *caches, struct tracker *tracker,
+void pp_overdraft_init(struct overdraft *overdraft, struct budget *budget,
                        const struct host_facts *host);
 /* The thread is gone afterwards. */
 void pp_overdraft_destroy(struct overdraft *overdraft);
 
-/* What pinned_bytes may rise to now. resident bytes of the request need no new room. */
-size_t pp_overdraft_limit(const struct overdraft *overdraft, struct available available,
-                          size_t resident);
+/* What pinned_bytes may rise to, by the *available that it reads. resident bytes need no room. */
+size_t pp_overdraft_limit(const struct overdraft *overdraft, size_t resident,
+                          struct available *available);
 /* After a pin past the share: starts the thread, or wakes it. A failed start is retried. */
 void pp_overdraft_watch(struct overdraft *overdraft, int64_t now);
-/* One look by the thread. */
-void pp_overdraft_tick(struct overdraft *overdraft, int64_t now);
 
 #endif

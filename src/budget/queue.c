@@ -91,7 +91,8 @@ static pinpool_status judge(struct request *request, struct standing standing, b
         return verdict;
     if (standing.is_absent && now >= request->deadline)
         return PINPOOL_ERR_TIMEOUT;
-    return review(request, standing, now) ? NO_ROOM_YET : PINPOOL_ERR_BUDGET;
+    bool may_overdraw = backing_may_overdraw(request->budget->backing) && !waiter->host_is_full;
+    return review(request, standing, now) || may_overdraw ? NO_ROOM_YET : PINPOOL_ERR_BUDGET;
 }
 
 pinpool_status pp_queue_serve(struct request *own, int64_t now)
@@ -143,6 +144,14 @@ pinpool_status pp_queue_end_step(struct request *request, int64_t now)
     }
     lock_release(&queue->lock);
     return pp_request_explain(request, verdict);
+}
+
+void pp_queue_note_full_host(struct request *request)
+{
+    lock_acquire(&request->budget->queue.lock);
+    request->waiter.host_is_full = true;
+    request->waiter.next_review = 0;
+    lock_release(&request->budget->queue.lock);
 }
 
 void pp_queue_init(struct wait_queue *queue)

@@ -38,6 +38,8 @@ pinpool_status pp_queue_end_step(struct request *request, int64_t now);
 bool pp_queue_is_due(struct request *request, int64_t now);
 /* Sleeps until it is woken, or until then. */
 void pp_queue_rest(struct request *request, int64_t until);
+/* Its overdraft was refused, so the queue judges it by the share from now on. */
+void pp_queue_note_full_host(struct request *request);
 void pp_queue_leave(struct request *request);
 
 #endif

@@ -39,12 +39,10 @@ static const char *kind_of(const struct request *request)
                                                    : "";
 }
 
-pinpool_status pp_request_explain_shortage(const struct request *request, pinpool_status verdict)
+static pinpool_status explain_shortage(const struct request *request, pinpool_status verdict)
 {
     const struct budget *budget = request->budget;
     size_t margin = budget->overdraft.host->margin;
-    if (lacks_address_space(request) && request->shape.size <= less(request->available.bytes, margin))
-        return pp_request_explain(request, verdict);
     uint64_t counts[COUNTERS];
     pp_caches_sum(budget->caches, counts);
     return FAIL(verdict,
@@ -69,6 +67,9 @@ pinpool_status pp_request_explain(const struct request *request, pinpool_status 
     if (verdict == PINPOOL_ERR_CANCELLED)
         return FAIL(verdict, "the wait for %s%s was ended by pinpool_cancel_waits", what,
                     BYTES(request->shape.size));
+    bool host_has_room = request->shape.size + budget->overdraft.host->margin <= request->available.bytes;
+    if (request->next_overdraft && !(host_has_room && lacks_address_space(request)))
+        return explain_shortage(request, verdict);
     uint64_t counts[COUNTERS];
     pp_caches_sum(budget->caches, counts);
     return FAIL(

@@ -48,6 +48,7 @@ struct waiter {
     int64_t last_seen; /* NO_DEADLINE while its thread is in a step */
     bool is_woken;
     bool has_waited;
+    bool host_is_full; /* until then, a budget that may be overdrawn refuses nothing */
 };
 
 enum request_kind {
@@ -76,6 +77,7 @@ struct request {
     bool is_queued;
     bool overdraws;             /* in this step */
     int64_t next_overdraft;     /* after the host had no room */
+    struct turn turn;
     struct available available; /* at its last overdraft */
     struct standing standing; /* its own thread's copy of the waiter's */
     struct waiter waiter;
@@ -106,7 +108,8 @@ static inline struct need request_need(const struct request *request)
 {
     struct backing *backing = request->budget->backing;
     struct need need = {request->shape, .headroom_only = !request_is_for_block(request),
-                        .budget = backing_own_budget(backing)};
+                        .budget = backing_own_budget(backing),
+                        .cannot_grow = backing_overdraft(backing) > 0};
     if (request->kind == REQUEST_RESERVE) {
         need.spared = request->shape.size;
         need.shape.size = pp_backing_reserve_lacks(backing, request->shape.size);
@@ -116,7 +119,5 @@ static inline struct need request_need(const struct request *request)
 
 /* Sets the message for a verdict of the queue's, and gives the verdict. */
 pinpool_status pp_request_explain(const struct request *request, pinpool_status verdict);
-/* The same, for one that the host had no room for. */
-pinpool_status pp_request_explain_shortage(const struct request *request, pinpool_status verdict);
 
 #endif

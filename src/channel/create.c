@@ -162,11 +162,15 @@ pinpool_status pinpool_channel_create(pinpool_pool *pool, size_t size, pinpool_c
     if (status == PINPOOL_OK)
         status = pp_backing_check_size(&pool->backing, size);
     size = round_up(size, GRANULE_BYTES);
+    if (status != PINPOOL_OK)
+        return status;
+    struct request request = {&pool->budget, REQUEST_CHANNEL, shape_of_pages(size),
+                              .timeout_ms = PINPOOL_WAIT_DEFAULT};
+    status = pp_request_run(&request);
     if (status == PINPOOL_OK)
-        status =
-            pp_request_run(&(struct request){&pool->budget, REQUEST_CHANNEL, shape_of_pages(size),
-                                             .timeout_ms = PINPOOL_WAIT_DEFAULT});
-    return status == PINPOOL_OK ? make(pool, size, size, channel) : status;
+        status = make(pool, size, size, channel);
+    pp_request_end_turn(&request);
+    return status;
 }
 
 pinpool_status pinpool_channel_create_elastic(pinpool_pool *pool, size_t max_pinned,

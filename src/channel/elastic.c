@@ -19,20 +19,26 @@ static struct occupancy occupancy_of(pinpool_pool *pool)
                                                               counts[COUNT_HELD_BYTES]};
 }
 
-/* What the channel has of the parent's budget, and could get. */
-static size_t available_bytes(const struct elastic *elastic)
+/* What the channel has, and could get, if the parent may pin so much. */
+static size_t room_under(const struct elastic *elastic, size_t limit)
 {
     const struct backing *backing = &elastic->parent->backing;
     size_t idle =
         less(pp_arenas_usage(&elastic->parent->arenas).free_bytes, backing->reserved_bytes);
-    return less(backing->ceiling, backing->pinned_bytes) + idle +
+    return less(limit, backing->pinned_bytes) + idle +
            elastic->parent->budget.withheld.bytes + elastic->pinned.pool->backing.pinned_bytes;
+}
+
+/* Only the consumer's demand overdraws the parent's share. */
+static size_t available_bytes(const struct elastic *elastic)
+{
+    return room_under(elastic, elastic->parent->backing.ceiling);
 }
 
 /* Blocks that are not claimed yet can stay for long, so they get at most half of the budget. */
 static size_t producers_share(const struct elastic *elastic, size_t size)
 {
-    size_t available = available_bytes(elastic);
+    size_t available = room_under(elastic, elastic->parent->backing.max_pinned);
     size_t limit = min_size(available, elastic->pinned.pool->backing.max_pinned);
     return min_size(available / 2, less(limit, max_size(CONSUMERS_BLOCKS * size, limit / 8)));
 }
@@ -52,6 +58,7 @@ static pinpool_status add_segment(struct elastic *elastic, pinpool_pool *pool, s
     pinpool_status status = pp_backing_add_chunk(&pool->backing, size);
     if (status != PINPOOL_OK)
         pp_backing_disown(&elastic->parent->backing, size);
+    pp_request_end_turn(&request);
     return status;
 }
 
@@ -160,8 +167,14 @@ static pinpool_status explain_no_room(const struct elastic *elastic, size_t size
 {
     size_t cap = elastic->pinned.pool->backing.max_pinned;
     size_t available = available_bytes(elastic);
+    size_t in_use = occupancy_of(elastic->pinned.pool).in_use;
+    if (backing_may_overdraw(&elastic->parent->backing) && cap == elastic->parent->backing.ceiling)
+        return FAIL(PINPOOL_ERR_BUDGET,
+                    "%s found no room beside the %s in use, since the process is past its share "
+                    "and the host has none to spare now",
+                    BYTES(size), BYTES(in_use));
     return FAIL(PINPOOL_ERR_BUDGET, "%s found no room beside the %s in use, since %s %s",
-                BYTES(size), BYTES(occupancy_of(elastic->pinned.pool).in_use),
+                BYTES(size), BYTES(in_use),
                 cap < available ? "the channel may pin only" : "max_pinned leaves the channel",
                 BYTES(min_size(cap, available)));
 }

@@ -52,7 +52,7 @@ pinpool_status pp_pool_create(const struct settings *settings, const struct host
     pp_queue_init(&pool->budget.queue);
     pp_borrowers_init(&pool->budget.borrowers);
     pp_withheld_init(&pool->budget.withheld, &pool->caches, &pool->backing);
-    pp_overdraft_init(&pool->budget.overdraft, &pool->backing, &pool->caches, &pool->tracker, &pool->host);
+    pp_overdraft_init(&pool->budget.overdraft, &pool->budget, &pool->host);
     pp_registrations_init(&pool->registrations);
     pp_tracker_init(&pool->tracker, (struct retirer){pp_pool_end_use, pool},
                     (struct hold_watcher){pp_pool_begin_graph_use, pp_pool_end_graph_use, pool});

@@ -100,7 +100,8 @@ static void refund(pinpool_pool *pool, size_t bytes)
     }
 }
 
-static pinpool_status charge(pinpool_pool *pool, size_t bytes, size_t resident)
+/* The caller has set the request's first group, but for its size. */
+static pinpool_status charge(pinpool_pool *pool, size_t bytes, struct request *request)
 {
     struct registrations *all = &pool->registrations;
     lock_acquire(&all->lock);
@@ -108,10 +109,9 @@ static pinpool_status charge(pinpool_pool *pool, size_t bytes, size_t resident)
     all->credit -= from_credit;
     lock_release(&all->lock);
     size_t more = round_up(bytes - from_credit, budget_unit(pool));
-    struct request request = {&pool->budget, REQUEST_REGISTRATION, shape_of_pages(more),
-                              .timeout_ms = PINPOOL_WAIT_DEFAULT,
-                              .resident = resident > 0 ? resident + less(more, bytes) : 0};
-    pinpool_status status = more > 0 ? pp_request_run(&request) : PINPOOL_OK;
+    request->shape = shape_of_pages(more);
+    request->resident += request->resident > 0 ? less(more, bytes) : 0; /* rounding takes none */
+    pinpool_status status = more > 0 ? pp_request_run(request) : PINPOOL_OK;
     refund(pool, status == PINPOOL_OK ? from_credit + more - bytes : from_credit);
     return status;
 }
@@ -161,13 +161,14 @@ static pinpool_status charge_and_pin(pinpool_pool *pool, struct registration *re
 {
     const struct backing *backing = &pool->backing;
     size_t bytes = bytes_of_pages(&registration->block);
-    size_t resident = 0;
+    struct request request = {&pool->budget, REQUEST_REGISTRATION, .timeout_ms = PINPOOL_WAIT_DEFAULT};
     if (!plan.copies_pages && backing->pinned_bytes + bytes + GRANULE_BYTES > backing->max_pinned)
-        resident = pp_mappings_resident_bytes(first_page(&registration->block), bytes,
+        request.resident = pp_mappings_resident_bytes(first_page(&registration->block), bytes,
                                               pool->host.page_size);
-    pinpool_status status = charge(pool, bytes, resident);
+    pinpool_status status = charge(pool, bytes, &request);
     if (status == PINPOOL_OK && (status = pin(pool, registration, plan)) != PINPOOL_OK)
         refund(pool, bytes);
+    pp_request_end_turn(&request);
     return status;
 }
 

@@ -118,6 +118,56 @@ TEST_EACH(pending_blocks_are_awaited_at_the_share, sources)
     ck_assert_uint_eq(stats_of(pool).peak_pinned_bytes, SHARE);
 }
 
+/* Unpinning them would not bring the pool back under its share. */
+TEST_EACH(past_the_share_no_request_waits_for_blocks_that_are_too_small, sources)
+{
+    pinpool_pool *pool = pool_with_spare(sources[_i], GIB);
+    void *blocks[3], *larger[2];
+    for (size_t i = 0; i < ARRAY_LENGTH(blocks); i++) {
+        blocks[i] = must_alloc(pool, 66 * MIB);
+        new_block(pool, 66 * MIB);
+    }
+    cudaStream_t stream = new_stopped_stream();
+    OK(pinpool_free_async(blocks[0], stream));
+    OK(pinpool_free_async(blocks[1], stream));
+    OK(pinpool_free(blocks[2]));
+    OK(pinpool_alloc(pool, 100 * MIB, &larger[0]));
+    OK(pinpool_alloc_ex(pool, 100 * MIB, 0, 0, &larger[1]));
+    resume_and_finish(stream);
+    OK(pinpool_free(larger[0]));
+    OK(pinpool_free(larger[1]));
+}
+
+TEST(a_childs_block_is_released_when_the_child_has_gone)
+{
+    pinpool_pool *pool = pool_with_spare("source=shared", GIB);
+    void *block;
+    int end[2];
+    OK(pinpool_lazy_alloc(pool, 2 * SHARE, &block));
+    ck_assert_int_eq(pipe(end), 0);
+    pid_t child = fork();
+    if (child == 0)
+        _exit(read(end[0], &block, 1) != 1);
+    OK(pinpool_lazy_free(block, NULL, 0));
+    ck_assert(write(end[1], "", 1) == 1 && waitpid(child, NULL, 0) == child);
+    ck_assert(falls_to(pool, SHARE));
+}
+
+TEST(producers_leave_the_consumer_room_on_a_full_host)
+{
+    pinpool_pool *pool = pool_with_spare("source=shared", 0);
+    pinpool_channel *channel;
+    pinpool_producer *producer;
+    OK(pinpool_channel_create_elastic(pool, 0, &channel));
+    OK(pinpool_producer_connect(pinpool_channel_address(channel), &producer));
+    void *block;
+    for (int i = 0; i < 12; i++)
+        OK(pinpool_producer_alloc(producer, MIB, PINPOOL_WAIT_DEFAULT, &block));
+    ck_assert_uint_le(stats_of(pool).pinned_bytes, SHARE / 2);
+    pinpool_producer_close(producer);
+    OK(pinpool_channel_destroy(channel));
+}
+
 TEST_EACH(on_a_full_host_a_timeout_waits_for_frees_or_for_room, sources)
 {
     pinpool_pool *pool = pool_with_spare(sources[_i], 0);
@@ -214,9 +264,14 @@ TEST(a_process_that_keeps_its_turn_delays_the_others_only_briefly)
     int file = open(meminfo, O_RDONLY);
     ck_assert_int_eq(flock(file, LOCK_EX), 0);
     struct allocation request = {pool, 2 * SHARE, .timeout_ms = PINPOOL_WAIT_DEFAULT};
-    start_request(&request);
-    sleep_ms(500);
-    ck_assert(!request.returned);
+    void *block;
+    EXPECT(PINPOOL_ERR_TIMEOUT, pinpool_alloc_ex(pool, 2 * SHARE, 0, 0, &block));
+    start_waiting_request(&request);
+    EXPECT(PINPOOL_ERR_BUSY, pp_pool_check_destroyable(pool, 0, 0));
+    OK(pinpool_cancel_waits(pool));
+    EXPECT(PINPOOL_ERR_CANCELLED, finish_request(&request));
+    request.returned = false;
+    start_waiting_request(&request);
     expect_served(&request);
     close(file);
 }
