@@ -72,6 +72,13 @@ class Clones(Plain):
         return Clones(self.tensor.detach().clone())
 
 
+class CopiesOnTheGpu(dict):
+    tensor = property(lambda self: self["tensor"])
+
+    def __deepcopy__(self, memo):
+        return CopiesOnTheGpu(tensor=torch.empty_like(self.tensor).copy_(self.tensor))
+
+
 class ReadsIt(DropsItsLock):
     def __setstate__(self, state):
         self.tensor = pinpool.torch.empty(9999).copy_(state["tensor"])
@@ -123,7 +130,7 @@ def as_attribute(tensor):
 
 FOUND_BY_WAIT = [Plain, Slotted, DropsItsLock, Clones, in_module, HidesAModule, OwnNamespace]
 FOUND_BY_WAIT += [as_attribute, lambda x: Compiled(print, x), lambda x: AsKey({x: 1})]
-OTHERS = [ReadsIt, InArray]
+OTHERS = [ReadsIt, InArray, lambda x: CopiesOnTheGpu(tensor=x)]
 
 
 @pytest.mark.parametrize("hold", FOUND_BY_WAIT + OTHERS)

@@ -135,6 +135,17 @@ def test_a_mappings_attributes_are_converted_and_share_its_items_results():
     assert (sample.same, sample["value"]) == (1, 1)
 
 
+@pytest.mark.parametrize("kind", [Noted, collections.OrderedDict])
+def test_items_deep_in_an_attribute_get_their_results_in_order(kind):
+    tensor, nested = torch.tensor(1), [torch.tensor(2)]
+    sample = kind(inputs=tensor, labels=tensor, nested=nested)
+    sample.index = {"all": (tensor, tensor, nested)}
+    first, second = convert_leaves([sample, sample], torch.clone)
+    for converted in (first, second):
+        assert [*map(id, converted.index["all"])] == [*map(id, converted.values())]
+    assert len({id(tensor), *map(id, first.values()), *map(id, second.values())}) == 7
+
+
 class Fields(collections.OrderedDict):
     """As transformers' ModelOutput, it has each item as an attribute too."""
 

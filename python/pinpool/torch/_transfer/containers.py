@@ -5,10 +5,10 @@ inside it, and a lazy sequence is never asked for an item.
 """
 
 import ctypes
-import dataclasses
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import cache
 from types import BuiltinFunctionType, MappingProxyType, MemberDescriptorType
 from typing import Any
@@ -48,7 +48,7 @@ def is_container(thing: object) -> bool:
 
 @cache
 def is_container_type(kind: type) -> bool:
-    is_tree = issubclass(kind, Mapping | Sequence) or dataclasses.is_dataclass(kind)
+    is_tree = issubclass(kind, Mapping | Sequence) or is_dataclass(kind)
     return is_tree and base_of(kind) is not None
 
 
@@ -100,30 +100,23 @@ class Contents:
             self.parts = [] if self.base is object else [*self.base.__iter__(container)]
             self._keys = range(len(self.parts))
         self._names: list[Name] = []
-        self._aliases: dict[Name, Any] = {}  # attributes that hold an item again, with its key
+        self.wraps_dict = False  # a mapping whose first part is the dict that has its items
         if kind not in (dict, list, tuple) and (attributes := attributes_of(container)):
-            self._add_attributes(attributes)
+            self._add_attributes(kind, attributes)
+        # The parts from here on are a mapping's attributes, which may hold its items again.
+        self.first_echo = len(self._keys) if self.base in _MAPPINGS else len(self.parts)
+        self.first_echo = 1 if self.wraps_dict else self.first_echo
 
-    def _store_in(self, container: Any, attributes: Iterable[Any]) -> dict[Any, Any]:
-        """The dict that has a mapping's items: itself, or the first that it wraps."""
-        candidates = [container, *attributes] if issubclass(type(container), Mapping) else []
-        return next((each for each in candidates if issubclass(type(each), dict)), {})
-
-    def _add_attributes(self, attributes: dict[Name, Any]) -> None:
-        store = self._store_in(self.container, attributes.values())
-        keys = {id(item): key for key, item in dict.items(store)}
-        # Its items are in a container. A tensor beside that may be the table behind lazy items.
-        kind = type(self.container)
-        is_sequence = self.base is object and issubclass(kind, Sequence)
-        wraps_items = is_sequence and not dataclasses.is_dataclass(kind)
-        for name, value in attributes.items():
-            if type(value) in ATOMS or (wraps_items and not is_container(value)):
-                continue
-            if id(value) in keys and value is not store:
-                self._aliases[name] = name if dict.get(store, name) is value else keys[id(value)]
-            else:
-                self._names.append(name)
-                self.parts.append(value)
+    def _add_attributes(self, kind: type, attributes: dict[Name, Any]) -> None:
+        names = [name for name, value in attributes.items() if type(value) not in ATOMS]
+        if self.base is object and issubclass(kind, Mapping):
+            names.sort(key=lambda name: not issubclass(type(attributes[name]), dict))
+            self.wraps_dict = bool(names) and issubclass(type(attributes[names[0]]), dict)
+        elif self.base is object and issubclass(kind, Sequence) and not is_dataclass(kind):
+            # Its items are in a container. A tensor beside that may be the table behind lazy items.
+            names = [name for name in names if is_container(attributes[name])]
+        self._names = names
+        self.parts += [attributes[name] for name in names]
 
     def label(self, index: int) -> str:
         """As a program would write that part."""
@@ -163,7 +156,4 @@ class Contents:
             return
         attributes = attributes_of(self.container)
         attributes.update(zip(self._names, self.parts[count:], strict=True))
-        store = self._store_in(target, attributes.values()) if self._aliases else {}
-        for name, key in self._aliases.items():
-            attributes[name] = dict.get(store, key, attributes[name])
         set_attributes(target, attributes.items())

@@ -109,6 +109,15 @@ class _Copier(TorchFunctionMode):
                     with self:
                         containers.set_attributes(made, [(name, copy.deepcopy(value, memo))])
 
+    def pin_what_is_left(self, container: Any) -> Any:
+        """A container's own code may have copied on the GPU, as a TensorDict's does."""
+        tree = walk.Tree(
+            container, lambda thing: type(thing) is Tensor and thing.is_cuda, once=True
+        )
+        left = {id(leaf): leaf for leaf in tree.leaves}
+        copies = dict(zip(left, self.start([*left.values()]), strict=True))
+        return tree.with_leaves([copies[id(leaf)] for leaf in tree.leaves])
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -129,6 +138,8 @@ class _Copier(TorchFunctionMode):
 
 
 def _deepcopy(thing: Any, memo: Memo) -> None:
+    if id(thing) in memo:
+        return
     if type(thing) is MappingProxyType:  # which deepcopy refuses
         memo[id(thing)] = MappingProxyType(copy.deepcopy(dict(thing), memo))
     else:
@@ -186,10 +197,15 @@ def take_snapshot(root: Any) -> Any:
         raise
     for source, place in ahead.values():
         _naming(source, place, copier.copy_the_rest, memo[id(source)], memo)
+    for leaf, place in leaves:
+        if id(leaf) not in memo:
+            with copier:
+                _naming(leaf, place, _deepcopy, memo)
+            if id(leaf) in memo and containers.is_container(leaf):
+                memo[id(leaf)] = copier.pin_what_is_left(memo[id(leaf)])
     with copier:
-        for thing, place in leaves + tree.containers():
-            if id(thing) not in memo:
-                _naming(thing, place, _deepcopy, memo)
+        for container, place in tree.containers():
+            _naming(container, place, _deepcopy, memo)
         snapshot = copy.deepcopy(root, memo)
     if len(copier.copies) > len(ahead) or not all(id(leaf) in ahead for leaf in tree.leaves):
         _wait_for_hidden(copier.copies, snapshot)

@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import cycle
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -33,13 +34,26 @@ Place = tuple["_Node", int]  # a container, and the index of one of its parts
 class _Node(Contents):
     """One visit to a container."""
 
-    def __init__(self, container: Any, number: int, first_leaf: int) -> None:
+    def __init__(self, container: Any, number: int, found_before: int) -> None:
         super().__init__(container)
         self.places: list[Place] = []  # where it occurs
-        self.number, self.first_leaf = number, first_leaf
+        self.number, self.found_before = number, found_before
         self.oldest = number + 1  # the lowest number that it leads back to, if that is lower
         self.has_no_leaves = self.is_changed = False
         self.result: Any = None
+        # By the ids of a mapping's items: for each time that one occurs, its node or leaf's number.
+        self.items: dict[int, list[_Node | int]] | None = None
+        if self.first_echo < len(self.parts):
+            self.items = {}
+        self.echoes: dict[int, Iterator[_Node | int]] = {}  # the items that its parts may repeat
+
+    def note(self, index: int, found: "_Node | int") -> None:
+        if self.items is not None and index < self.first_echo and not self.wraps_dict:
+            self.items.setdefault(id(self.parts[index]), []).append(found)
+
+    def begin_attributes(self) -> None:
+        """An attribute that holds an item gets the item's result, in the same order."""
+        self.echoes = {key: cycle(each) for key, each in (self.items or {}).items()} | self.echoes
 
     def become(self, result: Any) -> None:
         self.result = result
@@ -88,6 +102,8 @@ class Tree:
         self.places: list[Place] = []  # of the leaves
         self._root, self._top = root, _Node([root], 0, 0)
         self._nodes: list[_Node] = []  # each after its contents
+        self._echoes: list[tuple[Place, int]] = []  # further places of leaves, by their numbers
+        self._found = 0  # leaves, and repeats of items
         self._walk(is_leaf, base_of if any_object else is_container_type, atoms, once=once)
 
     def _walk(
@@ -105,19 +121,25 @@ class Tree:
         while True:
             node, parts = stack[-1]
             for index, part in parts:
+                if index == node.first_echo:
+                    node.begin_attributes()
                 if type(part) in atoms:
                     continue
-                if is_leaf(part):
+                if id(part) in node.echoes:
+                    self._echo((node, index), next(node.echoes[id(part)]))
+                    self._found += 1
+                elif is_leaf(part):
+                    if node.items is not None:
+                        node.note(index, len(leaves))
                     leaves.append(part)
+                    self._found += 1
                     places.append((node, index))
                 elif child := known.get(id(part)):
+                    self._echo((node, index), child)
                     if not child.has_no_leaves:
-                        child.places.append((node, index))
                         node.oldest = min(node.oldest, child.number)
                 elif enters(type(part)):
-                    child = _Node(part, len(self._nodes) + len(stack), len(leaves))
-                    known[id(part)] = child
-                    child.places.append((node, index))
+                    child = known[id(part)] = self._enter((node, index), len(stack))
                     has_only_atoms = atoms.issuperset(map(type, child.parts))
                     stack.append((child, enumerate(() if has_only_atoms else child.parts)))
                     break
@@ -126,9 +148,26 @@ class Tree:
                     return
                 self._nodes.append(stack.pop()[0])
                 stack[-1][0].oldest = min(stack[-1][0].oldest, node.oldest)
-                node.has_no_leaves = len(leaves) == node.first_leaf and node.oldest >= node.number
+                node.has_no_leaves = self._found == node.found_before and node.oldest >= node.number
                 if not (once or node.has_no_leaves or node.oldest <= node.number):
                     del known[id(node.container)]
+
+    def _enter(self, place: Place, depth: int) -> _Node:
+        node, index = place
+        child = _Node(node.parts[index], len(self._nodes) + depth, self._found)
+        child.places.append(place)
+        child.echoes = node.echoes
+        node.note(index, child)
+        if node.wraps_dict and index == 0 and node.items is not None:
+            child.items = node.items
+        return child
+
+    def _echo(self, place: Place, found: "_Node | int") -> None:
+        """That place gets the result of a leaf or a container that was found earlier."""
+        if isinstance(found, int):
+            self._echoes.append((place, found))
+        elif not found.has_no_leaves:
+            found.places.append(place)
 
     def containers(self) -> list[tuple[Any, Place]]:
         """Each comes after those in it."""
@@ -136,8 +175,9 @@ class Tree:
 
     def _set_leaves(self, results: Iterable[Any]) -> list[_Node]:
         """Gives the containers that change."""
-        changed = []
-        for (node, index), result in zip(self.places, results, strict=True):
+        changed, results = [], [*results]
+        echoes = [(place, results[number]) for place, number in self._echoes]
+        for (node, index), result in [*zip(self.places, results, strict=True), *echoes]:
             if node.parts[index] is not result:
                 node.parts[index] = result
                 changed.append(node)
