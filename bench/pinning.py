@@ -130,6 +130,7 @@ def first_steps() -> list[float]:
 
 
 def bench_activations() -> None:
+    """It takes about three minutes, most of them PyTorch's pinning."""
     print(f"activations: the first steps of save_on_cpu(pin_memory=True), on {LENGTHS} tokens")
     with contenders() as race:
         figures = race(first_steps)

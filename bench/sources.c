@@ -10,7 +10,8 @@
 
 #define GIB (1024 * MIB)
 
-const char *const source_options[SOURCES] = {"source=hostalloc", "source=register", "source=shared", "source=vmm"};
+const char *const source_options[SOURCES] = {"source=hostalloc", "source=register", "source=shared",
+                                             "source=vmm"};
 
 /* Pins through a pool's reserve, or with no options through bare cudaHostAlloc. */
 struct pin {

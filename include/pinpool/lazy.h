@@ -75,8 +75,8 @@ PINPOOL_API pinpool_status pinpool_lazy_free(void *ptr, const pinpool_device_str
 PINPOOL_API void pinpool_lazy_flush(void);
 
 /*
- * As pinpool_default; but if it makes the pool, and neither options nor PINPOOL_CONF names a source,
- * that is shared_or_hostalloc.
+ * As pinpool_default; but if it makes the pool, and neither options nor PINPOOL_CONF names a
+ * source, that is shared_or_hostalloc.
  */
 PINPOOL_API pinpool_status pinpool_lazy_default(const char *options, pinpool_pool **pool);
 

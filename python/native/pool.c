@@ -2,7 +2,6 @@
 #include "native.h"
 
 #include <pinpool/lazy.h>
-#include <pinpool/lazy.h>
 #include <pinpool/report.h>
 
 /* With a live block the destroy refuses at once, so there is nothing to wait for. */
@@ -90,7 +89,8 @@ FUNCTION(describe)
     pinpool_status status = pinpool_describe(pool_of(handle), &facts, sizeof facts);
     if (status != PINPOOL_OK)
         return result_of(status);
-    return Py_BuildValue("szKKKz", facts.source, facts.source_reason, (unsigned long long)facts.ram_bytes,
+    return Py_BuildValue("szKKKz", facts.source, facts.source_reason,
+                         (unsigned long long)facts.ram_bytes,
                          (unsigned long long)facts.cgroup_limit_bytes,
                          (unsigned long long)facts.ranks, facts.ranks_from);
 }

@@ -11,7 +11,9 @@ pinpool_status pp_backing_init(struct backing *backing, const struct settings *s
     *backing = (struct backing){
         .heap = heap,
         .max_pinned = settings->max_pinned,
-        .ceiling = settings->may_overdraw ? max_size(round_down(host->memory, GRANULE_BYTES), settings->max_pinned) : settings->max_pinned,
+        .ceiling = settings->may_overdraw
+                       ? max_size(round_down(host->memory, GRANULE_BYTES), settings->max_pinned)
+                       : settings->max_pinned,
         .shrink_before_growth = settings->shrink_before_growth,
         .debug = settings->debug,
     };
@@ -97,8 +99,8 @@ pinpool_status pp_backing_check_size(const struct backing *backing, size_t size)
                     "process's share of %s, and the host's RAM or the cgroup's limit is %s",
                     BYTES(size), size, BYTES(backing->max_pinned), BYTES(backing->ceiling));
     return FAIL(PINPOOL_ERR_BUDGET,
-                "%s (%zu bytes) is more than the whole budget of %s; raise max_pinned",
-                BYTES(size), size, BYTES(backing->max_pinned));
+                "%s (%zu bytes) is more than the whole budget of %s; raise max_pinned", BYTES(size),
+                size, BYTES(backing->max_pinned));
 }
 
 void pp_backing_count_pin(struct backing *backing, size_t size, int64_t started)

@@ -21,7 +21,7 @@ struct backing {
     struct trace *trace;    /* the pool's, or NULL */
     struct backing *lender; /* which has adopted this one's bytes, and hears of each unpin */
     size_t max_pinned;
-    size_t ceiling; /* max_pinned; or the host's memory, if live demand may overdraw that */
+    size_t ceiling;     /* max_pinned; or the host's memory, if live demand may overdraw that */
     size_t peak_in_use; /* of the heap, when it grew; the growth lock guards it */
     bool shrink_before_growth;
     bool debug;

@@ -190,8 +190,9 @@ static pinpool_status chunks_grow(struct backing *backing, struct growth *growth
         (should_shrink_first(backing, growth, idle.bytes) && name_surplus(backing, growth)))
         return PINPOOL_OK;
     struct chunk_history history = note_growth(backing, growth, idle);
-    size_t size = growth->overtaking ? round_up(shape->size, GRANULE_BYTES)
-                                     : pp_chunk_size_for(round_up(shape->size, shape->alignment), history);
+    size_t size = growth->overtaking
+                      ? round_up(shape->size, GRANULE_BYTES)
+                      : pp_chunk_size_for(round_up(shape->size, shape->alignment), history);
     /* A new earmark may just have lowered the headroom, and its waiter will notice. */
     size = min_size(size, max_size(backing_headroom(backing, growth), shape->size));
     struct list chunks;
@@ -217,7 +218,8 @@ static pinpool_status chunks_trim(struct backing *backing, size_t keep_bytes)
 static pinpool_status chunks_unpin_withheld(struct backing *backing, struct extent *unit)
 {
     if (backing->source.shared_file)
-        pp_shared_file_withhold(backing->source.shared_file, unit->chunk->base, unit->block.lifetime);
+        pp_shared_file_withhold(backing->source.shared_file, unit->chunk->base,
+                                unit->block.lifetime);
     struct list chunks;
     list_init(&chunks);
     list_push_back(&chunks, &unit->chunk->link);

@@ -10,7 +10,7 @@ struct host_facts {
     size_t ram;
     size_t cgroup_limit;    /* SIZE_MAX if there is none */
     size_t memory;          /* the lesser of the two */
-    size_t margin; /* of available memory, which a pool past its share leaves */
+    size_t margin;          /* of available memory, which a pool past its share leaves */
     unsigned ranks;         /* processes of this job on this host; 1 if no launcher says */
     const char *ranks_from; /* the variable that says so, or NULL */
     unsigned cpus;          /* that the library's threads may run on */

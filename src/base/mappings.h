@@ -12,7 +12,8 @@ struct pin_plan {
     bool copies_pages; /* of a file that is mapped privately */
 };
 
-/* INVALID, with the cause, if Linux cannot pin the range. With no /proc that is the driver's job. */
+/* INVALID, with the cause, if Linux cannot pin the range. With no /proc that is the driver's job.
+ */
 pinpool_status pp_mappings_plan_pin(const char *memory, size_t size, bool for_writing,
                                     struct pin_plan *plan);
 /* UNSUPPORTED, with the remedy, if a fork could part the CPU's pages from the GPU's. */

@@ -39,8 +39,8 @@ static pinpool_status grow_once(struct request *request, struct growth *growth, 
     growth->pinned = false;
     backing_lock_for_growth(backing);
     if (request->overdraws)
-        growth->limit = pp_overdraft_limit(&request->budget->overdraft, request->resident,
-                                           &request->available);
+        growth->limit =
+            pp_overdraft_limit(&request->budget->overdraft, request->resident, &request->available);
     /* The thread that held the lock may have pinned enough for both. */
     pinpool_status status = take(request, now);
     if (status == NO_ROOM_YET && has_turn(request) &&

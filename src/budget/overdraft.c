@@ -12,7 +12,8 @@ enum { TICK_MS = 250 };
 #define FIRST_LINGER SECOND
 #define LONGEST_LINGER (64 * SECOND)
 
-size_t pp_overdraft_limit(const struct overdraft *overdraft, size_t resident, struct available *available)
+size_t pp_overdraft_limit(const struct overdraft *overdraft, size_t resident,
+                          struct available *available)
 {
     const struct backing *backing = overdraft->budget->backing;
     *available = pp_available_memory(overdraft->host->root);

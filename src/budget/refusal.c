@@ -67,7 +67,8 @@ pinpool_status pp_request_explain(const struct request *request, pinpool_status 
     if (verdict == PINPOOL_ERR_CANCELLED)
         return FAIL(verdict, "the wait for %s%s was ended by pinpool_cancel_waits", what,
                     BYTES(request->shape.size));
-    bool host_has_room = request->shape.size + budget->overdraft.host->margin <= request->available.bytes;
+    bool host_has_room =
+        request->shape.size + budget->overdraft.host->margin <= request->available.bytes;
     if (request->next_overdraft && !(host_has_room && lacks_address_space(request)))
         return explain_shortage(request, verdict);
     uint64_t counts[COUNTERS];

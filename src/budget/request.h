@@ -75,11 +75,11 @@ struct request {
     uint64_t cancellations; /* when it began */
     bool uses_in_flight;    /* at its last poll */
     bool is_queued;
-    bool overdraws;             /* in this step */
-    int64_t next_overdraft;     /* after the host had no room */
+    bool overdraws;         /* in this step */
+    int64_t next_overdraft; /* after the host had no room */
     struct turn turn;
     struct available available; /* at its last overdraft */
-    struct standing standing; /* its own thread's copy of the waiter's */
+    struct standing standing;   /* its own thread's copy of the waiter's */
     struct waiter waiter;
 };
 

@@ -185,8 +185,7 @@ pinpool_status pinpool_channel_create_elastic(pinpool_pool *pool, size_t max_pin
         status = pp_backing_check_size(&pool->backing, max_pinned);
     if (status != PINPOOL_OK)
         return status;
-    return make(pool, 0,
-                max_pinned ? round_up(max_pinned, GRANULE_BYTES) : pool->backing.ceiling,
+    return make(pool, 0, max_pinned ? round_up(max_pinned, GRANULE_BYTES) : pool->backing.ceiling,
                 channel);
 }
 

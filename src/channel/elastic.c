@@ -25,8 +25,8 @@ static size_t room_under(const struct elastic *elastic, size_t limit)
     const struct backing *backing = &elastic->parent->backing;
     size_t idle =
         less(pp_arenas_usage(&elastic->parent->arenas).free_bytes, backing->reserved_bytes);
-    return less(limit, backing->pinned_bytes) + idle +
-           elastic->parent->budget.withheld.bytes + elastic->pinned.pool->backing.pinned_bytes;
+    return less(limit, backing->pinned_bytes) + idle + elastic->parent->budget.withheld.bytes +
+           elastic->pinned.pool->backing.pinned_bytes;
 }
 
 /* Only the consumer's demand overdraws the parent's share. */

@@ -67,7 +67,8 @@ static void advise_on_sources(struct survey *survey)
             survey,
             node < 0
                 ? "The driver does not say which NUMA node the GPU is on. Name it with numa_node."
-                : "hostalloc, shared and register are not placed on the GPU's NUMA node. That needs a "
+                : "hostalloc, shared and register are not placed on the GPU's NUMA node. That "
+                  "needs a "
                   "build with libnuma, a process that may use the node and has no policy of its "
                   "own, and in a container CAP_SYS_NICE.");
 }

@@ -81,7 +81,8 @@ static void try_pythons_source(struct survey *survey)
 
 void survey_sources(struct survey *survey)
 {
-    static const char *const names[SOURCES] = {"hostalloc", "shared", "register", "vmm", "pageable"};
+    static const char *const names[SOURCES] = {"hostalloc", "shared", "register", "vmm",
+                                               "pageable"};
     void *device = NULL;
     if (survey->gpu_count > 0 && cudaSetDevice(survey->device) == cudaSuccess &&
         survey->measured_bytes > 0 && cudaMalloc(&device, survey->measured_bytes) != cudaSuccess)

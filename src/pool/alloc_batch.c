@@ -40,7 +40,10 @@ static size_t take_what_is_free(pinpool_pool *pool, const size_t *sizes, size_t 
 static pinpool_status make_room(pinpool_pool *pool, size_t bytes)
 {
     if (bytes > pool->backing.ceiling)
-        return FAIL(PINPOOL_ERR_BUDGET, backing_may_overdraw(&pool->backing) ? "the blocks together exceed the host's %s" : "the blocks together exceed max_pinned=%s; raise that",
+        return FAIL(PINPOOL_ERR_BUDGET,
+                    backing_may_overdraw(&pool->backing)
+                        ? "the blocks together exceed the host's %s"
+                        : "the blocks together exceed max_pinned=%s; raise that",
                     BYTES(pool->backing.ceiling));
     void *whole;
     pinpool_status status = pinpool_alloc(pool, bytes, &whole);

@@ -12,8 +12,7 @@ static pinpool_status open_trace(pinpool_pool *pool)
 {
     const struct settings *settings = &pool->settings;
     struct trace_options options = {settings->trace, settings->trace_limit, pinpool_version(),
-                                    pp_source_in_use(&pool->backing.source),
-                                    settings->max_pinned};
+                                    pp_source_in_use(&pool->backing.source), settings->max_pinned};
     return settings->trace[0] ? pp_trace_open(&options, &pool->backing.trace) : PINPOOL_OK;
 }
 

@@ -48,8 +48,9 @@ static pinpool_status begin_call(const char *call, pinpool_pool **pool)
 }
 
 /* source is for options that name none. */
-static pinpool_status read_settings(enum source_kind source, const char *options, const char *environment,
-                                    const struct host_facts *host, struct settings *settings)
+static pinpool_status read_settings(enum source_kind source, const char *options,
+                                    const char *environment, const struct host_facts *host,
+                                    struct settings *settings)
 {
     *settings = pp_settings_default(host);
     settings->source = source;
@@ -59,7 +60,8 @@ static pinpool_status read_settings(enum source_kind source, const char *options
     return pp_settings_apply(settings, environment, "PINPOOL_CONF", host);
 }
 
-static pinpool_status create(enum source_kind source, const char *options, const char *environment, pinpool_pool **pool)
+static pinpool_status create(enum source_kind source, const char *options, const char *environment,
+                             pinpool_pool **pool)
 {
     struct host_facts host = pp_host_facts("");
     struct settings settings;

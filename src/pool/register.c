@@ -161,10 +161,11 @@ static pinpool_status charge_and_pin(pinpool_pool *pool, struct registration *re
 {
     const struct backing *backing = &pool->backing;
     size_t bytes = bytes_of_pages(&registration->block);
-    struct request request = {&pool->budget, REQUEST_REGISTRATION, .timeout_ms = PINPOOL_WAIT_DEFAULT};
+    struct request request = {&pool->budget, REQUEST_REGISTRATION,
+                              .timeout_ms = PINPOOL_WAIT_DEFAULT};
     if (!plan.copies_pages && backing->pinned_bytes + bytes + GRANULE_BYTES > backing->max_pinned)
         request.resident = pp_mappings_resident_bytes(first_page(&registration->block), bytes,
-                                              pool->host.page_size);
+                                                      pool->host.page_size);
     pinpool_status status = charge(pool, bytes, &request);
     if (status == PINPOOL_OK && (status = pin(pool, registration, plan)) != PINPOOL_OK)
         refund(pool, bytes);
@@ -217,8 +218,7 @@ pinpool_status pinpool_register(pinpool_pool *pool, void *memory, size_t size, u
     block_place(block, memory, NULL);
     block->capacity = size;
     status = pp_registry_add(block);
-    if (status == PINPOOL_OK &&
-        (status = charge_and_pin(pool, registration, plan)) != PINPOOL_OK)
+    if (status == PINPOOL_OK && (status = charge_and_pin(pool, registration, plan)) != PINPOOL_OK)
         pp_registry_remove(block);
     if (status == PINPOOL_OK)
         block_begin(block, size, BLOCK_LIVE);

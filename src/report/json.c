@@ -29,7 +29,8 @@ static void print_object(struct json json, const char *name, const struct figure
     pp_json_close(json, '}');
 }
 
-static void json_begin(struct buffer *out, const char *version, const char *source, const char *reason)
+static void json_begin(struct buffer *out, const char *version, const char *source,
+                       const char *reason)
 {
     pp_json_open(json_in(out), NULL, '{');
     pp_json_text(new_line(out, 2), "version", version);

@@ -158,7 +158,8 @@ static pinpool_status compose(pinpool_pool *pool, const struct layout *layout, c
         return FAIL_NO_METADATA();
     struct report report = {.layout = layout, .tick = current_tick()};
     const struct source *source = &pool->backing.source;
-    layout->begin(&report.out, pinpool_version(), pp_source_in_use(source), pp_source_reason(source));
+    layout->begin(&report.out, pinpool_version(), pp_source_in_use(source),
+                  pp_source_reason(source));
     add_stats(&report, &stats);
     add_streams(&report, snapshot);
     add_holder(&report, "graphs", &snapshot->graphs);

@@ -46,9 +46,11 @@ static int column_width(const struct figure *figure)
     return (int)max_size(widths[figure->unit], strlen(label_of(figure->key, figure->unit).text));
 }
 
-static void text_begin(struct buffer *out, const char *version, const char *source, const char *reason)
+static void text_begin(struct buffer *out, const char *version, const char *source,
+                       const char *reason)
 {
-    pp_buffer_print(out, "pinpool %s, source=%s%s%s\n", version, source, reason ? ", since " : "", reason ? reason : "");
+    pp_buffer_print(out, "pinpool %s, source=%s%s%s\n", version, source, reason ? ", since " : "",
+                    reason ? reason : "");
 }
 
 static void print_title(struct buffer *out, const char *name)

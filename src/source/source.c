@@ -88,9 +88,10 @@ static pinpool_status open_best_kind(struct source *source)
 pinpool_status pp_source_open(struct source *source, struct source_options options,
                               const struct numa_facts *numa)
 {
-    *source = (struct source){.wanted_device = options.device,
-                              .shared_file = options.shared_file,
-                              .excludes_children = options.excludes_children && !options.shared_file};
+    *source =
+        (struct source){.wanted_device = options.device,
+                        .shared_file = options.shared_file,
+                        .excludes_children = options.excludes_children && !options.shared_file};
     pinpool_status status = pp_placement_init(&source->placement, options.numa_node, numa);
     if (status != PINPOOL_OK)
         return status;

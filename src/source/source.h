@@ -35,8 +35,8 @@ struct source;
 struct source_ops {
     bool unpin_waits_for_gpu;
     bool ends_with_context;
-    bool is_shared_with_children;    /* always, so fork=exclude is refused */
-    bool maps_granules; /* through vmm.h, in place of pin and unpin */
+    bool is_shared_with_children; /* always, so fork=exclude is refused */
+    bool maps_granules;           /* through vmm.h, in place of pin and unpin */
     /* UNSUPPORTED, with the reason, if the driver lacks the source. NULL if none does. */
     pinpool_status (*check)(struct source *source);
     /*
@@ -54,8 +54,8 @@ struct source {
     int wanted_device;
     struct gpu_device device; /* chosen by the first pin; vmm needs no context */
     atomic_bool has_device;
-    atomic_bool lost;             /* its context has ended, and the memory with it */
-    _Atomic int64_t trusted_tick; /* in which the context was last seen alive */
+    atomic_bool lost;                     /* its context has ended, and the memory with it */
+    _Atomic int64_t trusted_tick;         /* in which the context was last seen alive */
     _Atomic(const char *) why_not_shared; /* for shared_or_hostalloc, once it has given up */
     bool seen_misaligned;
     bool excludes_children;

@@ -3,7 +3,8 @@
 
 static size_t size_for(size_t request, size_t pinned, size_t released, size_t stranded)
 {
-    return pp_chunk_size_for(request, (struct chunk_history){pinned, released, .stranded = stranded});
+    return pp_chunk_size_for(request,
+                             (struct chunk_history){pinned, released, .stranded = stranded});
 }
 
 TEST(chunks_double_from_2_to_64_mib)

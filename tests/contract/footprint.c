@@ -13,7 +13,8 @@ TEST_EACH(a_large_block_pins_at_most_2_mib_more, odd_sizes)
     ck_assert_uint_le(stats_of(pool).pinned_bytes, size + 2 * MIB);
 }
 
-/* Keeps a GiB of these sizes in turn. With has_scratch, a block as large comes and goes each time. */
+/* Keeps a GiB of these sizes in turn. With has_scratch, a block as large comes and goes each time.
+ */
 static void check_kept(const char *options, const size_t *sizes, size_t count, bool has_scratch)
 {
     static void *blocks[4096];

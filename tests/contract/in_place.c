@@ -137,7 +137,8 @@ TEST_EACH(a_private_mapping_of_a_file_is_never_pinned_as_read_only, protections)
     pool = new_pool(NULL);
     char path[] = "mapped-XXXXXX";
     int file = mkstemp(path);
-    ck_assert(file >= 0 && unlink(path) == 0 && write(file, new_pages(MIB, MAP_PRIVATE), MIB) == MIB);
+    ck_assert(file >= 0 && unlink(path) == 0 &&
+              write(file, new_pages(MIB, MAP_PRIVATE), MIB) == MIB);
     char *mapped = mmap(NULL, MIB, protections[_i], MAP_PRIVATE, file, 0);
     OK(pinpool_register(pool, mapped + 9, MIB - 9, PINPOOL_REGISTER_READ_ONLY));
     void *device = new_device_memory(MIB);

@@ -5,7 +5,8 @@
 #include <stdlib.h>
 #include <sys/prctl.h>
 
-static const enum source_kind kinds[] = {SOURCE_HOSTALLOC, SOURCE_REGISTER, SOURCE_PAGEABLE, SOURCE_SHARED};
+static const enum source_kind kinds[] = {SOURCE_HOSTALLOC, SOURCE_REGISTER, SOURCE_PAGEABLE,
+                                         SOURCE_SHARED};
 
 static void open_source(struct source *source, enum source_kind kind)
 {

@@ -410,8 +410,10 @@ class Allocator final : public at::HostAllocator
         const char *conf = std::getenv("PINPOOL_CONF");
         pinpool_pool *made = nullptr;
         // The trace's file is the parent's.
-        check(pinpool_create(
-            ("source=shared_or_hostalloc," + (serves ? options : "") + "," + (conf ? conf : "") + ",trace=off").c_str(), &made));
+        check(pinpool_create(("source=shared_or_hostalloc," + (serves ? options : "") + "," +
+                              (conf ? conf : "") + ",trace=off")
+                                 .c_str(),
+                             &made));
         used = true;
         if (own_pool.compare_exchange_strong(known, made))
             return made;
