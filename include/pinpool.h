@@ -226,7 +226,8 @@ PINPOOL_API pinpool_status pinpool_trim(pinpool_pool *pool, size_t keep_bytes);
 
 /*
  * Makes the calls that are waiting now return CANCELLED: pinpool_wait, pinpool_unregister, a
- * reserve between two steps, and every wait for room in the pool or in one of its channels.
+ * reserve between two steps, every wait for room in the pool or in one of its channels, and a
+ * staged copy's wait for its stream, unless that is inside CUDA. Such a copy may be partly done.
  */
 PINPOOL_API pinpool_status pinpool_cancel_waits(pinpool_pool *pool);
 

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static bool is_set(const char *variable)
 {
@@ -59,7 +60,7 @@ static bool find_openmps_places(cpu_set_t *cpus)
 }
 
 /* The kernel cuts an affinity down to the cpuset, so this sets one, reads it, and restores. */
-bool pp_cpus_beyond_openmp(cpu_set_t *cpus)
+static bool find_cpus_beyond_openmp(cpu_set_t *cpus)
 {
     cpu_set_t own;
     if (!openmp_binds() || sched_getaffinity(0, sizeof own, &own) != 0)
@@ -73,11 +74,18 @@ bool pp_cpus_beyond_openmp(cpu_set_t *cpus)
     return found;
 }
 
+bool pp_process_cpus(cpu_set_t *cpus)
+{
+    cpu_set_t mains;
+    if (!find_cpus_beyond_openmp(cpus) && sched_getaffinity(0, sizeof *cpus, cpus) != 0)
+        return false;
+    if (sched_getaffinity(getpid(), sizeof mains, &mains) == 0)
+        CPU_OR(cpus, cpus, &mains);
+    return true;
+}
+
 unsigned pp_usable_cpus(void)
 {
     cpu_set_t cpus;
-    /* The second fails on a host with more processors than the set can name. */
-    if (!pp_cpus_beyond_openmp(&cpus) && sched_getaffinity(0, sizeof cpus, &cpus) != 0)
-        return CPU_SETSIZE;
-    return (unsigned)CPU_COUNT(&cpus);
+    return pp_process_cpus(&cpus) ? (unsigned)CPU_COUNT(&cpus) : CPU_SETSIZE;
 }

@@ -1,7 +1,7 @@
 /*
- * The processors that the library's own threads run on. They are the calling thread's, unless
- * OpenMP is told to bind its threads: that leaves the main thread one processor, which says nothing
- * of what the process may use.
+ * The processors that the library's own threads run on: the main thread's and the calling thread's.
+ * If OpenMP is told to bind its threads, that leaves the main thread one processor, which says
+ * nothing of what the process may use.
  */
 #ifndef PINPOOL_BASE_CPUS_H
 #define PINPOOL_BASE_CPUS_H
@@ -9,8 +9,8 @@
 #include <sched.h>
 #include <stdbool.h>
 
-/* Gives the process's processors if OpenMP binds its threads, and otherwise false. */
-bool pp_cpus_beyond_openmp(cpu_set_t *cpus);
+/* False on a host with more processors than the set can name. */
+bool pp_process_cpus(cpu_set_t *cpus);
 unsigned pp_usable_cpus(void);
 
 #endif

@@ -10,7 +10,7 @@ bool pp_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), 
     if (pthread_attr_init(&attributes) != 0)
         return false;
     cpu_set_t cpus;
-    if (pp_cpus_beyond_openmp(&cpus))
+    if (pp_process_cpus(&cpus))
         (void)pthread_attr_setaffinity_np(&attributes, sizeof cpus, &cpus);
     sigset_t all;
     sigset_t before;

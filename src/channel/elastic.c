@@ -1,7 +1,5 @@
 #include "channel/elastic.h"
 
-#include "base/interrupt.h"
-
 #include <pinpool/stage.h>
 #include <stdio.h>
 
@@ -186,13 +184,13 @@ static bool has_pending(pinpool_pool *pool)
 }
 
 /* Whether blocks are pending is asked before each try, so that the last try sees them back. */
-static pinpool_status await_pinned(struct elastic *elastic, size_t size, void **ptr)
+static pinpool_status await_pinned(struct elastic *elastic, struct polling *polling, size_t size,
+                                   void **ptr)
 {
     pinpool_pool *pool = elastic->pinned.pool;
-    int64_t deadline = pp_clock_now() + PATIENCE;
-    for (struct backoff backoff = {0};;) {
+    for (;;) {
         size_t limit = min_size(available_bytes(elastic), pool->backing.max_pinned);
-        bool waits = has_pending(pool) && size <= limit && pp_clock_now() < deadline;
+        bool waits = has_pending(pool) && size <= limit && pp_clock_now() < polling->deadline;
         pinpool_status status =
             size <= limit
                 ? take_or_grow(elastic, (struct want){&elastic->pinned, size, limit, !waits}, ptr)
@@ -200,10 +198,9 @@ static pinpool_status await_pinned(struct elastic *elastic, size_t size, void **
         if (status != NO_ROOM_YET || !waits)
             return status == NO_ROOM_YET ? explain_no_room(elastic, size) : status;
         lock_release(elastic->lock);
-        pp_backoff_pause(&backoff, deadline);
-        status = pp_interrupt_poll();
+        status = pp_polling_pause(polling);
         lock_acquire(elastic->lock);
-        if (status != PINPOOL_OK)
+        if (status == PINPOOL_ERR_CANCELLED)
             return status;
     }
 }
@@ -214,8 +211,12 @@ pinpool_status pp_elastic_pin(struct elastic *elastic, void **ptr, size_t size)
         return FAIL(elastic->refusal, "%s", elastic->refusal_text);
     void *copy;
     pinpool_status status = pool_check(elastic->pinned.pool, "pinpool_channel_pin");
-    if (status == PINPOOL_OK)
-        status = await_pinned(elastic, size, &copy);
+    if (status != PINPOOL_OK)
+        return status;
+    struct polling polling =
+        pp_polling_begin(elastic->parent, "pinpool_channel_pin", pp_clock_now() + PATIENCE);
+    status = await_pinned(elastic, &polling, size, &copy);
+    pp_polling_end(&polling);
     if (status != PINPOOL_OK)
         return status;
     lock_release(elastic->lock);

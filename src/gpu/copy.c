@@ -111,11 +111,21 @@ bool pp_gpu_copy_reading_now(struct gpu_copies *copies, gpu_stream stream)
     return copy_as_batch(copies, READ_DURING_CALL, stream);
 }
 
+/* Where the GPU cannot use registered memory's host addresses, a batch of them ends the context. */
+static bool can_batch_pinned(void)
+{
+    enum { UNKNOWN, CAN, CANNOT };
+    static _Atomic int known;
+    if (known == UNKNOWN)
+        known = pp_gpu_uses_registered_addresses() ? CAN : CANNOT;
+    return known == CAN;
+}
+
 /* A copy may be made twice, so single calls follow a failed batch, and find what was wrong. */
 pinpool_status pp_gpu_copy(struct gpu_copies *copies, gpu_stream stream)
 {
     /* A batch of pinned memory costs about as much as three single calls. */
-    bool is_batched = copies->is_pinned && copies->count >= 4 &&
+    bool is_batched = copies->is_pinned && copies->count >= 4 && can_batch_pinned() &&
                       copy_as_batch(copies, READ_IN_STREAM_ORDER, stream);
     copies->enqueued = is_batched ? copies->count : 0;
     for (; copies->enqueued < copies->count; copies->enqueued++) {

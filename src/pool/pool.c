@@ -114,8 +114,10 @@ pinpool_status pp_pool_check_destroyable(pinpool_pool *pool, size_t own_blocks, 
         return FAIL(PINPOOL_ERR_BUSY,
                     "%zu allocations are waiting on the pool; call pinpool_cancel_waits first",
                     waiting);
-    if (pool->transfers > 0)
-        return FAIL(PINPOOL_ERR_BUSY, "a staged copy is using the pool; let its call return first");
+    if (pool->long_calls > 0)
+        return FAIL(
+            PINPOOL_ERR_BUSY,
+            "a staged copy, a reserve or a wait is using the pool; let its call return first");
     /* After a reset a block's address may be another pool's, and a graph may never let go. */
     if (pp_source_is_lost(&pool->backing.source))
         return PINPOOL_OK;

@@ -5,6 +5,7 @@
 
 #include "arena/registry.h"
 #include "budget/miss.h"
+#include "pool/polling.h"
 
 /* CUDA lets go of a destroyed executable's tokens on another thread, some 0.1 ms later. */
 #define GRAPH_GRACE_MS 200
@@ -37,7 +38,7 @@ struct pinpool_pool {
     struct settings settings;
     struct host_facts host;
     _Atomic(struct pool_client *) staging;
-    _Atomic size_t transfers; /* staged copies whose calls are running */
+    _Atomic size_t long_calls; /* that are between pp_polling_begin and its end */
 };
 
 /* Counts the forks between the first process and this one. Written only in a new child. */

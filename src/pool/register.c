@@ -8,7 +8,6 @@
 
 #include "arena/address_map.h"
 #include "base/cancel.h"
-#include "base/interrupt.h"
 #include "base/mappings.h"
 
 #include <errno.h>
@@ -235,12 +234,11 @@ static bool is_lost(const struct registration *registration)
 }
 
 /* After OK the registration is not live, and is this thread's alone. */
-static pinpool_status end_life(pinpool_pool *pool, const struct lookup *seen)
+static pinpool_status end_life(struct polling *polling, const struct lookup *seen)
 {
-    uint64_t cancellations = pool->budget.queue.cancellations;
     int64_t last_graph_wait = pp_clock_deadline(GRAPH_GRACE_MS);
-    for (struct backoff backoff = {0};; pp_backoff_pause(&backoff, NO_DEADLINE)) {
-        pp_tracker_poll(&pool->tracker);
+    do {
+        pp_tracker_poll(&polling->pool->tracker);
         uint64_t state = seen->block->state;
         if (!block_still_live(seen->state, state))
             return pp_error_unknown_pointer("pinpool_unregister", seen->base);
@@ -253,12 +251,8 @@ static pinpool_status end_life(pinpool_pool *pool, const struct lookup *seen)
         if ((state & BLOCK_HELD_BY_GRAPH) && pp_clock_now() >= last_graph_wait)
             return FAIL(PINPOOL_ERR_BUSY, "a graph holds the registered memory; destroy the graph "
                                           "and its executables, and let their launches finish");
-        if (pool->budget.queue.cancellations != cancellations)
-            return FAIL(PINPOOL_ERR_CANCELLED,
-                        "pinpool_unregister was ended by pinpool_cancel_waits");
-        if (pp_interrupt_poll() != PINPOOL_OK)
-            return PINPOOL_ERR_CANCELLED;
-    }
+    } while (pp_polling_pause(polling) == PINPOOL_OK);
+    return PINPOOL_ERR_CANCELLED;
 }
 
 pinpool_status pinpool_unregister(void *memory)
@@ -277,7 +271,9 @@ pinpool_status pinpool_unregister(void *memory)
     }
     DEFER_CANCELLATION();
     struct registration *registration = CONTAINER_OF(seen.block, struct registration, block);
-    pinpool_status status = end_life(pool, &seen);
+    struct polling polling = pp_polling_begin(pool, __func__, NO_DEADLINE);
+    pinpool_status status = end_life(&polling, &seen);
+    pp_polling_end(&polling);
     if (status != PINPOOL_OK)
         return status;
     if (registration->device.context && !is_lost(registration))

@@ -3,7 +3,6 @@
 
 #include "arena/address_map.h"
 #include "base/clock.h"
-#include "base/interrupt.h"
 
 /* TIMEOUT, with no message, while uses remain. */
 static pinpool_status check_uses(const struct lookup *seen)
@@ -23,22 +22,17 @@ static pinpool_status check_uses(const struct lookup *seen)
 static pinpool_status wait_for_uses(pinpool_pool *pool, const struct lookup *seen,
                                     int64_t timeout_ms)
 {
-    uint64_t cancellations = pool->budget.queue.cancellations;
-    int64_t deadline = pp_clock_deadline(timeout_ms);
-    for (struct backoff backoff = {0};; pp_backoff_pause(&backoff, deadline)) {
+    struct polling polling = pp_polling_begin(pool, "pinpool_wait", pp_clock_deadline(timeout_ms));
+    pinpool_status status;
+    do {
         pp_tracker_poll(&pool->tracker);
-        pinpool_status status =
-            pp_source_is_lost(&pool->backing.source) ? PINPOOL_ERR_CUDA : check_uses(seen);
-        if (status != PINPOOL_ERR_TIMEOUT)
-            return status;
-        if (pool->budget.queue.cancellations != cancellations)
-            return FAIL(PINPOOL_ERR_CANCELLED, "pinpool_wait was ended by pinpool_cancel_waits");
-        if (pp_clock_now() >= deadline)
-            return FAIL(status, "pinpool_wait: a stream is still using the block after %lld ms",
-                        (long long)timeout_ms);
-        if (pp_interrupt_poll() != PINPOOL_OK)
-            return PINPOOL_ERR_CANCELLED;
-    }
+        status = pp_source_is_lost(&pool->backing.source) ? PINPOOL_ERR_CUDA : check_uses(seen);
+    } while (status == PINPOOL_ERR_TIMEOUT && (status = pp_polling_pause(&polling)) == PINPOOL_OK);
+    pp_polling_end(&polling);
+    if (status != PINPOOL_ERR_TIMEOUT)
+        return status;
+    return FAIL(status, "pinpool_wait: a stream is still using the block after %lld ms",
+                (long long)timeout_ms);
 }
 
 pinpool_status pinpool_wait(const void *ptr, int64_t timeout_ms)

@@ -13,7 +13,7 @@ static pinpool_status refuse_without_context(void)
 }
 
 /* Refuses a capturing stream. After OK, end the guard. */
-static pinpool_status begin_copy(gpu_stream stream, struct gpu_device *guard)
+static pinpool_status guard_stream(gpu_stream stream, struct gpu_device *guard)
 {
     pinpool_status status = pp_gpu_load();
     if (status != PINPOOL_OK)
@@ -32,6 +32,22 @@ static pinpool_status begin_copy(gpu_stream stream, struct gpu_device *guard)
     if (status != PINPOOL_OK)
         pp_gpu_end_guard(guard);
     return status;
+}
+
+static pinpool_status begin_copy(struct transfer *transfer, gpu_stream stream,
+                                 struct gpu_device *guard)
+{
+    transfer->polling = pp_polling_begin(transfer->pool, "the wait for the stream", NO_DEADLINE);
+    pinpool_status status = guard_stream(stream, guard);
+    if (status != PINPOOL_OK)
+        pp_polling_end(&transfer->polling);
+    return status;
+}
+
+static void end_copy(struct transfer *transfer, struct gpu_device *guard)
+{
+    pp_gpu_end_guard(guard);
+    pp_polling_end(&transfer->polling);
 }
 
 static pinpool_status check_range(const void *address, size_t size)
@@ -82,11 +98,11 @@ static pinpool_status run_copies(const struct batch *batch, gpu_stream stream)
         return PINPOOL_OK;
     DEFER_CANCELLATION();
     struct gpu_device guard;
-    pinpool_status status = begin_copy(stream, &guard);
+    pinpool_status status = begin_copy(batch->transfer, stream, &guard);
     if (status != PINPOOL_OK)
         return status;
     status = pp_batch_run(batch, stream);
-    pp_gpu_end_guard(&guard);
+    end_copy(batch->transfer, &guard);
     return status;
 }
 
@@ -171,9 +187,9 @@ static pinpool_status run_reads(struct transfer *transfer, int file, const pinpo
     if (status != PINPOOL_OK)
         return status;
     struct gpu_device guard;
-    if (!is_empty && (status = begin_copy(stream, &guard)) == PINPOOL_OK) {
+    if (!is_empty && (status = begin_copy(transfer, stream, &guard)) == PINPOOL_OK) {
         status = pp_reader_run(&reader, transfer, reads, count, stream);
-        pp_gpu_end_guard(&guard);
+        end_copy(transfer, &guard);
     }
     pp_reader_close(&reader);
     return status;

@@ -1,7 +1,5 @@
 #include "stage/staging.h"
 
-#include "base/clock.h"
-
 #include <stdlib.h>
 
 #define SCRATCH_BYTES (4 * MIB)
@@ -111,13 +109,15 @@ pinpool_status pp_staging_device(pinpool_pool *pool, gpu_context context, uint64
     return FAIL_NO_METADATA();
 }
 
-pinpool_status pp_await_sleeping(gpu_event event)
+pinpool_status pp_await_sleeping(struct polling polling, gpu_event event)
 {
     bool complete;
     pinpool_status status;
-    for (struct backoff backoff = {0};
-         (status = pp_gpu_is_complete(event, &complete)) == PINPOOL_OK && !complete;)
-        pp_backoff_pause(&backoff, NO_DEADLINE);
+    polling.is_interruptible = false; /* the check could begin another copy inside this one */
+    do
+        status = pp_gpu_is_complete(event, &complete);
+    while (status == PINPOOL_OK && !complete &&
+           (status = pp_polling_pause(&polling)) == PINPOOL_OK);
     return status;
 }
 
@@ -144,8 +144,8 @@ static pinpool_status add_copy_stream(struct device_state *state, struct copy_st
 }
 
 /* The first pass looks for the stream's own copy stream, and the second for any idle one. */
-static pinpool_status find_copy_stream(struct device_state *state, uint64_t stream_id,
-                                       struct copy_stream **found)
+static pinpool_status find_copy_stream(struct device_state *state, struct polling polling,
+                                       uint64_t stream_id, struct copy_stream **found)
 {
     for (int pass = 0; pass < 2; pass++) {
         for (struct copy_stream *copy_stream = state->copy_streams; copy_stream;
@@ -155,7 +155,7 @@ static pinpool_status find_copy_stream(struct device_state *state, uint64_t stre
             bool usable = copy_stream->served == stream_id;
             pinpool_status status = PINPOOL_OK;
             if (usable)
-                status = pp_await_sleeping(copy_stream->ended);
+                status = pp_await_sleeping(polling, copy_stream->ended);
             else if (pass == 1)
                 status = pp_gpu_is_complete(copy_stream->ended, &usable);
             if (usable && status == PINPOOL_OK) {
@@ -170,10 +170,10 @@ static pinpool_status find_copy_stream(struct device_state *state, uint64_t stre
     return add_copy_stream(state, found);
 }
 
-pinpool_status pp_staging_take_stream(struct device_state *state, uint64_t stream_id,
-                                      struct copy_stream **copy_stream)
+pinpool_status pp_staging_take_stream(struct device_state *state, struct polling polling,
+                                      uint64_t stream_id, struct copy_stream **copy_stream)
 {
-    pinpool_status status = find_copy_stream(state, stream_id, copy_stream);
+    pinpool_status status = find_copy_stream(state, polling, stream_id, copy_stream);
     if (status == PINPOOL_OK)
         (*copy_stream)->served = stream_id;
     return status;

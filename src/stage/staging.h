@@ -39,9 +39,10 @@ pinpool_pool *pp_staging_scratch(pinpool_pool *pool);
 pinpool_status pp_staging_device(pinpool_pool *pool, gpu_context context, uint64_t context_id,
                                  struct device_state **state);
 /* Needs the device's context. The copy stream's last transfer has completed. */
-pinpool_status pp_staging_take_stream(struct device_state *state, uint64_t stream_id,
-                                      struct copy_stream **copy_stream);
-/* Waits without keeping a processor busy. */
-pinpool_status pp_await_sleeping(gpu_event event);
+pinpool_status pp_staging_take_stream(struct device_state *state, struct polling polling,
+                                      uint64_t stream_id, struct copy_stream **copy_stream);
+/* Waits without keeping a processor busy. A thread with an interrupt check never waits long here.
+ */
+pinpool_status pp_await_sleeping(struct polling polling, gpu_event event);
 
 #endif

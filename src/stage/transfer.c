@@ -34,7 +34,9 @@ static bool take_part(struct transfer *transfer, struct part *part)
 static pinpool_status await_slice(struct transfer *transfer, unsigned slice)
 {
     pinpool_status status =
-        transfer->copies_have_begun ? PINPOOL_OK : pp_await_sleeping(transfer->copy_stream->begun);
+        transfer->copies_have_begun
+            ? PINPOOL_OK
+            : pp_await_sleeping(transfer->polling, transfer->copy_stream->begun);
     if (status != PINPOOL_OK)
         return status;
     transfer->copies_have_begun = true;
@@ -208,12 +210,10 @@ pinpool_status pp_transfer_await_earlier_work(const struct transfer *transfer, g
         return PINPOOL_OK;
     pinpool_fence fence;
     pinpool_status status = pinpool_fence_record(transfer->pool, stream, &fence);
-    for (struct backoff backoff = {0}; status == PINPOOL_OK; status = pp_interrupt_poll()) {
-        status = pinpool_fence_query(transfer->pool, fence);
-        if (status != PINPOOL_ERR_TIMEOUT)
-            break;
-        pp_backoff_pause(&backoff, NO_DEADLINE);
-    }
+    struct polling polling = transfer->polling;
+    while (status == PINPOOL_OK &&
+           (status = pinpool_fence_query(transfer->pool, fence)) == PINPOOL_ERR_TIMEOUT)
+        status = pp_polling_pause(&polling);
     return status;
 }
 
@@ -232,14 +232,13 @@ pinpool_status pp_transfer_run(struct transfer *transfer, gpu_stream stream)
         status = pp_gpu_enter(&scope, context);
     if (status != PINPOOL_OK)
         return status;
-    status = pp_staging_take_stream(transfer->device_state, state.id, &transfer->copy_stream);
+    status = pp_staging_take_stream(transfer->device_state, transfer->polling, state.id,
+                                    &transfer->copy_stream);
     if (status == PINPOOL_OK) {
         spin_init(&transfer->lock, RANK_TRANSFER);
         transfer->arrived = transfer->pieces.size;
-        transfer->pool->transfers++;
         run_on_copy_stream(transfer, stream);
         transfer->copy_stream->taken = false;
-        transfer->pool->transfers--;
         if (transfer->status != PINPOOL_OK)
             status = FAIL(transfer->status, "%s", transfer->message);
     }

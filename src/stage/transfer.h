@@ -26,6 +26,7 @@ struct transfer {
     bool is_batch;       /* then ordinary memory stands in for slices that the pool refuses */
     size_t failed_piece; /* NO_PIECE, until one is to blame for a failure */
 
+    struct polling polling; /* spans the whole call */
     struct device_state *device_state;
     struct copy_stream *copy_stream;
     struct slices slices;

@@ -45,3 +45,24 @@ TEST_EACH_WITH(TWO_CPUS, threads_leave_the_callers_processor_only_if_openmp_bind
     read_affinity(&seen);
     ck_assert(CPU_EQUAL(&seen, &one));
 }
+
+static void *start_from_one_processor(void *seen)
+{
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET((size_t)sched_getcpu(), &one);
+    pthread_t thread;
+    REQUIRE(sched_setaffinity(0, sizeof one, &one) == 0 && pp_usable_cpus() > 1);
+    REQUIRE(pp_thread_start(&thread, "test", read_affinity, seen));
+    return join_thread(thread);
+}
+
+TEST_WITH(TWO_CPUS, a_thread_that_is_bound_does_not_bind_those_that_it_starts)
+{
+    cpu_set_t all;
+    cpu_set_t seen;
+    clearenv();
+    read_affinity(&all);
+    join_thread(start_thread(start_from_one_processor, &seen));
+    ck_assert(CPU_EQUAL(&seen, &all));
+}

@@ -284,9 +284,7 @@ static const char *const groups[][12] = {
     {"proc/self/cgroup", "4:memory:/job\n", "sys/fs/cgroup/memory/job/memory.limit_in_bytes",
      "9223372036854771712\n", "sys/fs/cgroup/memory/job/memory.usage_in_bytes", "8000\n",
      "sys/fs/cgroup/memory/job/memory.stat",
-     "active_file 5\nhierarchical_memory_limit 9000\ntotal_active_file 300\n"
-     "total_inactive_file 21\n",
-     NULL},
+     "active_file 5\nhierarchical_memory_limit 9000\ntotal_inactive_file 321\n", NULL},
 };
 
 TEST_EACH(a_cgroups_reclaimable_cache_is_available, groups)

@@ -361,3 +361,31 @@ TEST(growth_moves_and_trims_on_several_threads_keep_bytes_and_budget)
     OK(pinpool_trim(pool, 0));
     ck_assert(stats_of(pool).pinned_bytes == 0 && resident_in_channel() == 0);
 }
+
+static void *cancel_until(void *is_done)
+{
+    for (; !*(atomic_bool *)is_done; sleep_ms(5))
+        OK(pinpool_cancel_waits(pool));
+    return NULL;
+}
+
+TEST(a_pin_that_waits_for_a_pending_block_can_be_cancelled)
+{
+    set_up_elastic("max_pinned=64M", 4 * MIB);
+    pinpool_producer *producer;
+    OK(pinpool_producer_connect(pinpool_channel_address(channel), &producer));
+    void *first = claim_pinned(make_token(producer, 4 * MIB, 1), 4 * MIB, 1);
+    void *second = claim(make_token(producer, 4 * MIB, 2), 4 * MIB, 2);
+    cudaStream_t stream = new_stopped_stream();
+    OK(pinpool_free_async(first, stream));
+    atomic_bool is_done = false;
+    pthread_t thread = start_thread(cancel_until, &is_done);
+    pinpool_status status = pinpool_channel_pin(channel, &second);
+    is_done = true;
+    join_thread(thread);
+    resume_and_finish(stream);
+    ck_assert_int_eq(status, PINPOOL_ERR_CANCELLED);
+    ck_assert(all_bytes_are(second, 4 * MIB, 2));
+    OK(pinpool_free(second));
+    OK(pinpool_producer_close(producer));
+}

@@ -298,6 +298,8 @@ static int copy_each(const CUdeviceptr *to, const CUdeviceptr *from, const size_
     while (!error && count-- > 0) {
         void *target = pointer_of(to[count]);
         const void *source = pointer_of(from[count]);
+        if (sim_lacks("host_pointers") && (sim_is_registered(source) || sim_is_registered(target)))
+            return sim_current()->sticky_error = cudaErrorIllegalAddress; /* as under WSL */
         error = *attributes == DURING_CALL
                     ? sim_copy_reading_now(target, source, sizes[count], stream)
                     : sim_copy(target, source, sizes[count], cudaMemcpyDefault, stream);

@@ -248,6 +248,7 @@ extern size_t sim_pinned_bytes;
  * user. */
 int sim_classify(const void *address, size_t size, CUcontext user, enum cudaMemoryType *type);
 enum cudaMemoryType sim_type_at(const void *address);
+bool sim_is_registered(const void *address);
 /* The allocation, registration or reservation around an address; or else {0}. */
 struct sim_range sim_range_at(const void *address);
 void sim_free_all(CUcontext context);

@@ -162,6 +162,12 @@ enum cudaMemoryType sim_type_at(const void *address)
     return region_at(address) ? region_at(address)->type : cudaMemoryTypeUnregistered;
 }
 
+bool sim_is_registered(const void *address)
+{
+    const struct region *region = region_at(address);
+    return region && !region->raw;
+}
+
 struct sim_range sim_range_at(const void *address)
 {
     const struct region *region = region_at(address);

@@ -9,9 +9,10 @@
  * does. PINPOOL_SIM_FLIP=N flips one bit in the Nth copy to a device.
  *
  * PINPOOL_SIM_DRIVER is the driver's version, such as 12040 (13000). PINPOOL_SIM_LACKS lists what
- * it is without: register, vmm, and host_numa (as before CUDA 12.2). PINPOOL_SIM_UNREGISTER_WAITS=1
- * makes cudaHostUnregister wait for the device, as cudaFreeHost does. PINPOOL_SIM_NODES lists each
- * device's NUMA node (0), and PINPOOL_SIM_FULL_NODE names one that has no memory left for granules.
+ * it is without: register, vmm, host_numa (as before CUDA 12.2), and host_pointers (as under WSL).
+ * PINPOOL_SIM_UNREGISTER_WAITS=1 makes cudaHostUnregister wait for the device, as cudaFreeHost
+ * does. PINPOOL_SIM_NODES lists each device's NUMA node (0), and PINPOOL_SIM_FULL_NODE names one
+ * that has no memory left for granules.
  */
 #ifndef PINPOOL_TESTS_SIM_H
 #define PINPOOL_TESTS_SIM_H

@@ -268,3 +268,17 @@ TEST(threads_run_batches_at_once_under_a_small_budget)
     for (size_t i = 0; i < ARRAY_LENGTH(threads); i++)
         join_thread(threads[i]);
 }
+
+SIM_TEST(registered_memory_is_not_batched_where_the_gpu_cannot_use_its_addresses)
+{
+    setenv("PINPOOL_SIM_LACKS", "host_pointers", 1);
+    enum { PIECES = 8 };
+    pinpool_pool *registered = new_pool("source=shared");
+    char *block = memset(new_block(registered, PIECES * MIB), 4, PIECES * MIB);
+    char *target = new_device_memory(PIECES * MIB);
+    pinpool_copy pieces[PIECES];
+    for (size_t i = 0; i < PIECES; i++)
+        pieces[i] = (pinpool_copy){target + i * MIB, block + i * MIB, MIB};
+    OK(pinpool_upload_batch(registered, pieces, PIECES, 0, new_stream()));
+    ck_assert(device_bytes_are(target, PIECES * MIB, 4));
+}
