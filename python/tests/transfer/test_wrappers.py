@@ -124,6 +124,8 @@ def test_torchaos_weights_take_the_fast_path():
 def test_the_example_saves_sharded_state_while_training_goes_on(tmp_path):
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+    if SIMULATED and torch.__version__ < "2.11":
+        pytest.skip("FSDP2 of older releases does not train on the CPU")
     example = Path(__file__).parents[3] / "examples/sharded_checkpoint.py"
     # The simulator runs no kernels, and NCCL wants a GPU for each rank.
     device, ranks = ("cpu", 2) if SIMULATED else ("cuda", 1)

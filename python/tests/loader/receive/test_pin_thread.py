@@ -9,6 +9,7 @@ import torch
 import kinds
 from pinpool import _native
 from pinpool.torch import DataLoader
+from pinpool.torch._loader.receive import pin_thread
 from runtime import MIB, eventually, run_python
 from samples import Made, Tagged
 
@@ -139,3 +140,24 @@ def test_a_long_copy_lets_other_threads_run():
             assert has_run
     finally:
         sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("has_submitted", [False, True])
+def test_an_exception_around_a_jobs_submission_loses_no_batch(monkeypatch, has_submitted):
+    submit, calls = pin_thread.PinThread.submit, []
+
+    def interrupted(thread, job):
+        calls.append(job)
+        if len(calls) != 2 or has_submitted:
+            submit(thread, job)
+        if len(calls) == 2:  # the second batch's, which is begun ahead
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(pin_thread.PinThread, "submit", interrupted)
+    rows = [torch.full((4, 4), number)[:, ::2] for number in range(2)]
+    batches = iter(DataLoader(rows, None, num_workers=1, pin_memory=True))
+    eventually(lambda: batches._data_queue.qsize() == 2)
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    batch = next(batches)
+    assert batch.is_pinned() and batch.equal(rows[1])

@@ -39,5 +39,8 @@ class Destination:
         """Gives the time that it waited."""
         return self._pacer.step(last_bytes) if self._pacer else 0.0
 
+    def new_job(self, work: Callable[[], Any]) -> Job:
+        return Job(work, self._gpu())
+
     def on_pin_thread(self, work: Callable[[], Any]) -> Job:
-        return self.pin_thread.submit(work, self._gpu())
+        return self.pin_thread.submit(self.new_job(work))

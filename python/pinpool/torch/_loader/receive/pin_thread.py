@@ -25,6 +25,8 @@ class Job:
 
     def run(self) -> None:
         """It lets go of the work first, since that may be all that holds a block."""
+        if not self._work:  # it was submitted twice
+            return
         try:
             torch.cuda.set_device(self._gpu)
             self._outcome.append((self._work.pop()(), None))
@@ -73,14 +75,15 @@ class PinThread:
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self._stop: weakref.finalize[..., PinThread] | None = None
 
-    def submit(self, work: Callable[[], Any], gpu: int) -> Job:
+    def submit(self, job: Job) -> Job:
+        """It can be called again after an exception, and the job still runs once."""
         if not (self._stop and self._stop.alive):
             self._jobs = SimpleQueue()
             jobs = self._jobs
             thread = threading.Thread(target=_run_all, args=[jobs], name="pinpool-pin", daemon=True)
             thread.start()
             self._stop = weakref.finalize(self, _stop, jobs, thread)
-        self._jobs.put(job := Job(work, gpu))
+        self._jobs.put(job)
         return job
 
     def stop(self) -> None:

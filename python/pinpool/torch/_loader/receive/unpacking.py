@@ -61,6 +61,7 @@ class ReceivedBatch:
         self.why_unpinned: str | None = None
         self.lacked_shim = False
         self.job: Job | None = None
+        self._is_submitted = False
         self._channel, self._token = channel, ticket.token
         self._destination, self._uploader = destination, destination.uploader
         self._blocks: dict[Token, _native.Block] = {}
@@ -225,8 +226,12 @@ class ReceivedBatch:
         self.claim()
         if self._uploader:
             self._start_upload(self._uploader)
-        elif self._destination.pins and not self.job and self._needs_pin_thread():
-            self.job = self._destination.on_pin_thread(lambda: pin_as_stock(self._rebuild()))
+        elif self.job or (self._destination.pins and self._needs_pin_thread()):
+            # Kept first: after a signal handler's exception, a second job would find no batch.
+            self.job = self.job or self._destination.new_job(lambda: pin_as_stock(self._rebuild()))
+            if not self._is_submitted:
+                self._destination.pin_thread.submit(self.job)
+                self._is_submitted = True
 
     def finish(self) -> Any:
         self.start()
