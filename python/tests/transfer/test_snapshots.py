@@ -136,8 +136,9 @@ OTHERS = [ReadsIt, InArray, lambda x: CopiesOnTheGpu(tensor=x)]
 @pytest.mark.parametrize("hold", FOUND_BY_WAIT + OTHERS)
 def test_a_tensor_in_any_object_is_copied(hold):
     values, zeros = torch.rand(9999), torch.zeros(9999).pin_memory()
-    holder = hold(on_gpu := values.cuda())
-    take(holder)
+    holder = hold(on_gpu := zeros.cuda())
+    take(holder)  # which leaves other bytes in the pool
+    on_gpu.copy_(values)
     keep_busy(0, 0.1)
     snapshot = to_host({"holder": holder}, **SNAPSHOT)
     on_gpu.copy_(zeros, non_blocking=True)
