@@ -16,6 +16,11 @@
 #define PINPOOL_READ_DIRECT 1U
 /* A flag for a batch of copies: record the pieces that lie in a pool's blocks, and do not wait. */
 #define PINPOOL_COPY_ASYNC 2U
+/* A flag for pinpool_try_copy: stand in for cudaMemcpy, and not for cudaMemcpyAsync. */
+#define PINPOOL_COPY_SYNC 4U
+/* Flags for pinpool_try_copy: only that direction is right. With neither, the addresses say which. */
+#define PINPOOL_COPY_TO_DEVICE 8U
+#define PINPOOL_COPY_TO_HOST 16U
 
 #ifdef __cplusplus
 extern "C" {
@@ -34,6 +39,18 @@ typedef struct pinpool_read {
     uint64_t offset;
     size_t size;
 } pinpool_read;
+
+/* What became of a pinpool_try_copy. After all but the first two, the copy is left to the caller. */
+typedef enum pinpool_outcome {
+    PINPOOL_COPIED_TO_DEVICE = 0,
+    PINPOOL_COPIED_TO_HOST = 1,
+    PINPOOL_DECLINED_SMALL = 2,     /* below min_staged */
+    PINPOOL_DECLINED_MEMORY = 3,    /* not between ordinary memory and one allocation on a GPU */
+    PINPOOL_DECLINED_CAPTURING = 4, /* the stream is in a capture */
+    PINPOOL_DECLINED_BUSY = 5,      /* the stream is behind, and CUDA may not wait for it */
+    PINPOOL_DECLINED_NO_ROOM = 6,   /* the pool has no slice to give at once, or is broken */
+    PINPOOL_DECLINED_OTHER = 7      /* bad arguments, or no context, or another than the stream's */
+} pinpool_outcome;
 
 /* Copies to the device, for later work on stream. Returns when host may be changed or freed. */
 PINPOOL_API pinpool_status pinpool_upload(pinpool_pool *pool, void *device, const void *host,
@@ -77,6 +94,15 @@ PINPOOL_API pinpool_status pinpool_download_batch(pinpool_pool *pool, const pinp
 PINPOOL_API pinpool_status pinpool_upload_file_batch(pinpool_pool *pool, int file,
                                                      const pinpool_read *reads, size_t count,
                                                      unsigned flags, struct CUstream_st *stream);
+
+/*
+ * Stands in for cudaMemcpyAsync on ordinary memory, or declines before it has written anything. It
+ * waits for the stream before it reads the source, and never waits at the budget. If it has not
+ * declined, *result is the CUresult of the copy. Stream 0 is always the legacy stream.
+ */
+PINPOOL_API pinpool_outcome pinpool_try_copy(pinpool_pool *pool, void *to, const void *from,
+                                             size_t size, unsigned flags,
+                                             struct CUstream_st *stream, int *result);
 
 /*
  * Copies as memcpy does, but past the CPU's cache where that is faster. For the parts of a batch of

@@ -1,6 +1,7 @@
 #include "base/clock.h"
 
 #include "base/cancel.h"
+#include "base/util.h"
 
 #include <sched.h>
 
@@ -21,6 +22,13 @@ int64_t pp_clock_deadline(int64_t timeout_ms)
     return deadline_after(pp_clock_now(), timeout_ms);
 }
 
+void pp_clock_sleep_until(int64_t time)
+{
+    struct timespec until = pp_clock_timespec(time);
+    DEFER_CANCELLATION();
+    clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
+}
+
 int64_t pp_backoff_next(struct backoff *backoff)
 {
     int64_t now = pp_clock_now();
@@ -38,9 +46,17 @@ int64_t pp_backoff_next(struct backoff *backoff)
 void pp_backoff_pause(struct backoff *backoff, int64_t deadline)
 {
     int64_t next = pp_backoff_next(backoff);
-    if (next == 0)
-        return;
-    struct timespec until = pp_clock_timespec(earlier(next, deadline));
-    DEFER_CANCELLATION();
-    clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
+    if (next != 0)
+        pp_clock_sleep_until(earlier(next, deadline));
+}
+
+void pp_backoff_spin(struct backoff *backoff, int64_t deadline)
+{
+    int64_t now = pp_clock_now();
+    if (backoff->started == 0)
+        backoff->started = now;
+    if (now - backoff->started >= MILLISECOND)
+        pp_backoff_pause(backoff, deadline);
+    else
+        relax_processor();
 }

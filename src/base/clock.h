@@ -27,6 +27,7 @@ static inline int64_t deadline_after(int64_t now, int64_t timeout_ms)
 }
 
 int64_t pp_clock_deadline(int64_t timeout_ms); /* from now */
+void pp_clock_sleep_until(int64_t time);
 
 static inline int64_t earlier(int64_t a, int64_t b)
 {
@@ -40,5 +41,10 @@ static inline int64_t earlier(int64_t a, int64_t b)
 int64_t pp_backoff_next(struct backoff *backoff);
 /* Sleeps until then, or until the deadline. */
 void pp_backoff_pause(struct backoff *backoff, int64_t deadline);
+/*
+ * The same, but for the first millisecond it keeps the processor. For waits that are mostly
+ * microseconds: on a busy host, a yield costs a whole time slice.
+ */
+void pp_backoff_spin(struct backoff *backoff, int64_t deadline);
 
 #endif

@@ -29,15 +29,6 @@ void pp_condition_init(pthread_cond_t *condition)
     pthread_condattr_destroy(&attributes);
 }
 
-static void relax_processor(void)
-{
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
 void pp_spin_wait(struct spinlock *lock)
 {
     for (int spins = 0; spins < 100 && LOAD_RELAXED(&lock->held); spins++)

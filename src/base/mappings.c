@@ -166,6 +166,25 @@ pinpool_status pp_mappings_check_forks(const char *memory, size_t size)
                 "MADV_DONTFORK, or register them as read-only");
 }
 
+/* New mappings have low addresses, and come early in the file. */
+bool pp_mappings_find_anonymous(uintptr_t address, uintptr_t *start, uintptr_t *end)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    if (!maps)
+        return false;
+    struct area area = {0};
+    char *line = NULL;
+    for (size_t capacity = 0; area.end <= address && getline(&line, &capacity, maps) > 0;)
+        area = read_area(line);
+    bool is_found =
+        area.start <= address && address < area.end && area.rights[3] == 'p' && !area.file;
+    *start = area.start;
+    *end = area.end;
+    free(line);
+    (void)fclose(maps);
+    return is_found;
+}
+
 size_t pp_mappings_resident_bytes(char *pages, size_t size, size_t page_size)
 {
     unsigned char flags[4096];

@@ -4,6 +4,7 @@
 
 #include <pinpool.h>
 #include <stdbool.h>
+#include <stdint.h>
 
 /* How to pin a range. */
 struct pin_plan {
@@ -18,6 +19,8 @@ pinpool_status pp_mappings_plan_pin(const char *memory, size_t size, bool for_wr
                                     struct pin_plan *plan);
 /* UNSUPPORTED, with the remedy, if a fork could part the CPU's pages from the GPU's. */
 pinpool_status pp_mappings_check_forks(const char *memory, size_t size);
+/* The bounds of the mapping around an address. False unless it is private and anonymous. */
+bool pp_mappings_find_anonymous(uintptr_t address, uintptr_t *start, uintptr_t *end);
 /* Of whole pages. */
 size_t pp_mappings_resident_bytes(char *pages, size_t size, size_t page_size);
 

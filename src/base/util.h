@@ -39,6 +39,16 @@
 #define ASSERT(condition) ((void)sizeof(condition))
 #endif
 
+/* For each turn of a spinning loop. */
+static inline void relax_processor(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
 static inline size_t min_size(size_t a, size_t b)
 {
     return a < b ? a : b;

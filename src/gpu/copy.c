@@ -3,14 +3,6 @@
 #include "base/error.h"
 #include "gpu/driver.h"
 
-pinpool_status pp_gpu_enter(struct gpu_scope *scope, gpu_context context)
-{
-    struct driver_scope inner;
-    pinpool_status status = pp_driver_enter(&inner, context);
-    *scope = (struct gpu_scope){(int)inner.outer_mode, inner.context};
-    return status;
-}
-
 pinpool_status pp_gpu_enter_for(struct gpu_scope *scope, gpu_stream stream)
 {
     CUcontext current = NULL;
@@ -18,22 +10,16 @@ pinpool_status pp_gpu_enter_for(struct gpu_scope *scope, gpu_stream stream)
     pinpool_status status = CHECKED(CtxGetCurrent, &current);
     if (status == PINPOOL_OK && !current)
         status = pp_driver_stream_context(stream, &streams);
-    return status == PINPOOL_OK ? pp_gpu_enter(scope, streams) : status;
+    struct driver_scope inner = {0};
+    if (status == PINPOOL_OK)
+        status = pp_driver_enter(&inner, streams);
+    *scope = (struct gpu_scope){(int)inner.outer_mode, inner.context};
+    return status;
 }
 
 void pp_gpu_leave(const struct gpu_scope *scope)
 {
     pp_driver_leave(&(struct driver_scope){(CUstreamCaptureMode)scope->outer_mode, scope->context});
-}
-
-pinpool_status pp_gpu_create_stream(gpu_stream *stream)
-{
-    return CHECKED(StreamCreate, stream, CU_STREAM_NON_BLOCKING);
-}
-
-void pp_gpu_destroy_stream(gpu_stream stream)
-{
-    (void)UNDO(StreamDestroy, stream);
 }
 
 pinpool_status pp_gpu_order_after(gpu_stream stream, gpu_event event)
@@ -46,9 +32,11 @@ pinpool_status pp_gpu_await_stream(gpu_stream stream)
     return CHECKED(StreamSynchronize, stream);
 }
 
-pinpool_status pp_gpu_await_event(gpu_event event)
+pinpool_status pp_gpu_is_idle(gpu_stream stream, bool *idle)
 {
-    return CHECKED(EventSynchronize, event);
+    CUresult result = DRIVER(StreamQuery, stream);
+    *idle = result == CUDA_SUCCESS;
+    return result == CUDA_ERROR_NOT_READY ? PINPOOL_OK : driver_status(result, "cuStreamQuery");
 }
 
 pinpool_status pp_gpu_is_complete(gpu_event event, bool *complete)
@@ -63,14 +51,16 @@ pinpool_status pp_gpu_locate(uintptr_t address, struct gpu_region *region)
 {
     CUpointer_attribute attributes[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
                                         CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                                        CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+                                        CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+ CU_POINTER_ATTRIBUTE_IS_MANAGED};
     unsigned type = 0;
     CUdeviceptr start = 0;
     size_t size = 0;
+    unsigned is_managed = 0;
     pinpool_status status = CHECKED(PointerGetAttributes, ARRAY_LENGTH(attributes), attributes,
-                                    (void *[]){&type, &start, &size}, address);
+                                    (void *[]){&type, &start, &size, &is_managed}, address);
     enum gpu_memory kind = type == CU_MEMORYTYPE_HOST ? GPU_MEMORY_PINNED : GPU_MEMORY_DEVICE;
-    *region = type == 0 ? (struct gpu_region){0} : (struct gpu_region){kind, start, size};
+    *region = type == 0 ? (struct gpu_region){0} : (struct gpu_region){kind, start, size, is_managed};
     return status;
 }
 
@@ -84,6 +74,7 @@ static pinpool_status copy_one(const struct gpu_copies *copies, size_t i, gpu_st
                                 : DRIVER(MemcpyDtoHAsync, copies->hosts[i], device, size, stream);
     if (result != CUDA_ERROR_INVALID_VALUE)
         return driver_status(result, call);
+    pp_driver_report(result, call);
     return FAIL(
         PINPOOL_ERR_INVALID,
         "%s refused %zu bytes at %#llx: they must lie within one allocation of device memory", call,

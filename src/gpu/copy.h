@@ -1,4 +1,4 @@
-/* Copies, and the streams that the library makes for them. */
+/* Copies, and what they need to know. */
 #ifndef PINPOOL_GPU_COPY_H
 #define PINPOOL_GPU_COPY_H
 
@@ -10,20 +10,15 @@ struct gpu_scope {
     gpu_context context;
 };
 
-/* context may be NULL, for the thread's own. */
-pinpool_status pp_gpu_enter(struct gpu_scope *scope, gpu_context context);
 /* For a copy on a stream, which any context may enqueue: the stream's, if the thread has none. */
 pinpool_status pp_gpu_enter_for(struct gpu_scope *scope, gpu_stream stream);
 void pp_gpu_leave(const struct gpu_scope *scope);
 
-/* It is not ordered with the legacy stream. */
-pinpool_status pp_gpu_create_stream(gpu_stream *stream);
-void pp_gpu_destroy_stream(gpu_stream stream);
 /* Makes the stream's later work wait for the event's last record. */
 pinpool_status pp_gpu_order_after(gpu_stream stream, gpu_event event);
-/* These keep a processor busy while they wait. */
+/* It may keep a processor busy, as the context's flags say. */
 pinpool_status pp_gpu_await_stream(gpu_stream stream);
-pinpool_status pp_gpu_await_event(gpu_event event);
+pinpool_status pp_gpu_is_idle(gpu_stream stream, bool *idle);
 pinpool_status pp_gpu_is_complete(gpu_event event, bool *complete);
 
 enum gpu_memory { GPU_MEMORY_ORDINARY, GPU_MEMORY_PINNED, GPU_MEMORY_DEVICE /* or managed */ };
@@ -33,6 +28,7 @@ struct gpu_region {
     enum gpu_memory kind;
     uintptr_t start;
     size_t size;
+    bool is_managed;
 };
 
 pinpool_status pp_gpu_locate(uintptr_t address, struct gpu_region *region);

@@ -48,9 +48,6 @@ static const struct {
     ENTRY(EventDestroy),
     ENTRY(EventRecord),
     ENTRY(EventQuery),
-    ENTRY(EventSynchronize),
-    ENTRY(StreamCreate),
-    ENTRY(StreamDestroy),
     ENTRY(StreamWaitEvent),
     ENTRY(StreamQuery),
     ENTRY(StreamSynchronize),
@@ -74,9 +71,19 @@ enum load_state { NOT_LOADED, TRIED, LOADED, NO_DRIVER, NO_GPU, FORKED };
 static struct lock load_lock = LOCK_INITIALIZER(RANK_DRIVER); /* guards writes to pp_driver */
 static _Atomic(enum load_state) load_state;
 
+static _Thread_local CUresult last_failure;
+
+int pp_gpu_take_failure(void)
+{
+    CUresult result = last_failure;
+    last_failure = CUDA_SUCCESS;
+    return (int)result;
+}
+
 void pp_driver_report(CUresult result, const char *call)
 {
     const char *text = NULL;
+    last_failure = result;
     (void)pp_driver.GetErrorString(result, &text);
     pp_error_set("%s failed: %s (CUDA error %d)", call, text ? text : "unknown error", (int)result);
 }

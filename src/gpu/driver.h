@@ -38,9 +38,6 @@ struct driver {
     CUresult (*EventDestroy)(CUevent);
     CUresult (*EventRecord)(CUevent, CUstream);
     CUresult (*EventQuery)(CUevent);
-    CUresult (*EventSynchronize)(CUevent);
-    CUresult (*StreamCreate)(CUstream *, unsigned);
-    CUresult (*StreamDestroy)(CUstream);
     CUresult (*StreamWaitEvent)(CUstream, CUevent, unsigned);
     CUresult (*StreamQuery)(CUstream);
     CUresult (*StreamSynchronize)(CUstream);

@@ -19,6 +19,14 @@ bool pp_gpu_is_legacy_stream(gpu_stream stream)
     return !stream || stream == CU_STREAM_LEGACY;
 }
 
+bool pp_gpu_is_own_stream(gpu_stream stream)
+{
+    CUcontext own = NULL;
+    CUcontext its = NULL;
+    return DRIVER(CtxGetCurrent, &own) == CUDA_SUCCESS && own &&
+           pp_driver_stream_context(stream, &its) == PINPOOL_OK && its == own;
+}
+
 bool pp_gpu_is_in_capture(gpu_stream stream)
 {
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;

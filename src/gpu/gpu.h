@@ -26,6 +26,8 @@ typedef struct CUuserObject_st *gpu_token;
  */
 pinpool_status pp_gpu_load(void);
 void pp_gpu_enter_child(void);
+/* The code of the driver's last call that failed on this thread, or 0. It is 0 afterwards. */
+int pp_gpu_take_failure(void);
 
 /* A device's primary context, kept alive. */
 struct gpu_device {
@@ -113,6 +115,8 @@ struct gpu_stream_state {
 gpu_stream pp_gpu_per_thread_stream(gpu_stream stream);
 pinpool_status pp_gpu_is_capturing(gpu_stream stream, bool *capturing);
 bool pp_gpu_is_legacy_stream(gpu_stream stream);
+/* Whether it belongs to the thread's context. It must not be capturing. */
+bool pp_gpu_is_own_stream(gpu_stream stream);
 /* Also true of the legacy stream while a stream that it is ordered with is capturing. */
 bool pp_gpu_is_in_capture(gpu_stream stream);
 /*

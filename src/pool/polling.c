@@ -17,7 +17,7 @@ void pp_polling_end(const struct polling *polling)
 
 pinpool_status pp_polling_check(const struct polling *polling)
 {
-    if (polling->pool->budget.queue.cancellations != polling->cancellations)
+    if (polling->what && polling->pool->budget.queue.cancellations != polling->cancellations)
         return FAIL(PINPOOL_ERR_CANCELLED, "%s was ended by pinpool_cancel_waits", polling->what);
     if (pp_clock_now() >= polling->deadline)
         return PINPOOL_ERR_TIMEOUT;
@@ -28,6 +28,6 @@ pinpool_status pp_polling_pause(struct polling *polling)
 {
     pinpool_status status = pp_polling_check(polling);
     if (status == PINPOOL_OK)
-        pp_backoff_pause(&polling->backoff, polling->deadline);
+        (polling->spins ? pp_backoff_spin : pp_backoff_pause)(&polling->backoff, polling->deadline);
     return status;
 }

@@ -10,9 +10,10 @@
 /* A copy of one that has not paused yet is another wait, which the same cancellation ends. */
 struct polling {
     pinpool_pool *pool;
-    const char *what; /* for the message */
+    const char *what; /* for the message; NULL if pinpool_cancel_waits does not end it */
     int64_t deadline;
     bool is_interruptible;
+    bool spins;             /* as pp_backoff_spin does */
     uint64_t cancellations; /* when it began */
     struct backoff backoff;
 };

@@ -3,7 +3,7 @@
 #include "arena/address_map.h"
 #include "base/interrupt.h"
 
-/* CUDA's own download is slower than its upload, so staging pays from a smaller size on. */
+/* A larger min_staged is for uploads alone. */
 #define MIN_STAGED_DOWNLOAD (4 * MIB)
 /* Up to this size CUDA enqueues a copy from ordinary memory without waiting for the stream. */
 #define MAX_TINY_UPLOAD (64 * KIB)

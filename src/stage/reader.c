@@ -45,16 +45,16 @@ void pp_reader_close(struct reader *reader)
 }
 
 /*
- * Reads into slice from *done toward end, where slice stands for the file at position. A direct
+ * Reads into place from *done toward end, where place stands for the file at position. A direct
  * read takes whole pages. Gives an errno, or -1 at the file's end, or 0 if it may be called again.
  */
-static int read_more(struct reader *reader, char *slice, uint64_t position, size_t *done,
+static int read_more(struct reader *reader, char *place, uint64_t position, size_t *done,
                      size_t end)
 {
     bool direct = reader->direct >= 0 && !reader->direct_was_refused;
     size_t from = direct ? round_down(*done, PAGE_BYTES) : *done;
     ssize_t count =
-        pread(direct ? reader->direct : reader->buffered, slice + from,
+        pread(direct ? reader->direct : reader->buffered, place + from,
               (direct ? round_up(end, PAGE_BYTES) : end) - from, (off_t)(position + from));
     if (count < 0 && errno == EINVAL && direct && reader->buffered >= 0) {
         reader->direct_was_refused = true;
@@ -87,7 +87,7 @@ static size_t next_offset(const struct reader *reader, const struct pieces *piec
     return round_up(pieces->size, PAGE_BYTES) + piece->file_offset % PAGE_BYTES;
 }
 
-static pinpool_status fill_from_file(struct transfer *transfer, char *slice, struct part *part)
+static pinpool_status fill_from_file(struct transfer *transfer, char *place, struct part *part)
 {
     const struct piece *end = transfer->pieces.items + transfer->pieces.count;
     FOR_EACH_PIECE_IN (piece, &transfer->pieces, *part) {
@@ -99,14 +99,14 @@ static pinpool_status fill_from_file(struct transfer *transfer, char *slice, str
         size_t until = min_size(piece->offset + piece->size - part->offset, part->size);
         int error = 0;
         while (done < until && error == 0)
-            error = read_more(transfer->source, slice, position, &done, until);
+            error = read_more(transfer->file, place, position, &done, until);
         if (error == 0)
             continue;
         part->size = done;
-        unsigned long long place = position + done;
+        unsigned long long offset = position + done;
         if (error < 0)
-            return FAIL(PINPOOL_ERR_IO, "the file has no byte at offset %llu", place);
-        return FAIL(PINPOOL_ERR_IO, "cannot read the file at offset %llu: %s", place,
+            return FAIL(PINPOOL_ERR_IO, "the file has no byte at offset %llu", offset);
+        return FAIL(PINPOOL_ERR_IO, "cannot read the file at offset %llu: %s", offset,
                     ERROR_TEXT(error));
     }
     return PINPOOL_OK;
@@ -128,10 +128,12 @@ pinpool_status pp_reader_run(struct reader *reader, struct transfer *transfer,
         if (status != PINPOOL_OK)
             transfer->failed_piece = i;
     }
-    pp_gpu_leave(&scope);
     transfer->fill = fill_from_file;
-    transfer->source = reader;
+    transfer->file = reader;
     if (status == PINPOOL_OK)
         status = pp_transfer_await_earlier_work(transfer, stream);
-    return status == PINPOOL_OK ? pp_transfer_run(transfer, stream) : status;
+    if (status == PINPOOL_OK)
+        status = pp_transfer_run(transfer, stream);
+    pp_gpu_leave(&scope);
+    return status;
 }

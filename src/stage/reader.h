@@ -16,7 +16,7 @@ struct reader {
 
 pinpool_status pp_reader_open(struct reader *reader, int file, bool wants_direct);
 void pp_reader_close(struct reader *reader);
-/* Makes the reads the transfer's pieces, and runs it. Its needs are pp_transfer_run's. */
+/* Makes the reads the transfer's pieces, and runs it. The stream is not capturing. */
 pinpool_status pp_reader_run(struct reader *reader, struct transfer *transfer,
                              const pinpool_read *reads, size_t count, gpu_stream stream);
 

@@ -2,9 +2,6 @@
 
 #include <stdlib.h>
 
-/* Waking a helper takes as long as copying about this much. */
-#define MIN_SLICE (256 * KIB)
-
 static _Thread_local bool is_taking_slices;
 
 /* Once live blocks have overdrawn the share, a transfer need not squeeze in under it. */
@@ -22,52 +19,46 @@ static size_t unused_budget(pinpool_pool *pool)
                 counts[COUNT_LIVE_BYTES] + counts[COUNT_PENDING_BYTES] + counts[COUNT_HELD_BYTES]);
 }
 
-/*
- * Smaller slices for a smaller transfer, so that every worker has two, and for a tighter budget.
- * A worker's share is a whole number of them, or most workers would idle during the last turn.
- */
-static size_t slice_size_for(pinpool_pool *pool, size_t bytes)
+/* The largest power of two up to most, but no larger than the bytes need. */
+static size_t slice_size_for(size_t bytes, size_t most)
 {
-    size_t share = bytes / pool->settings.stage_threads, most = pool->settings.stage_slice;
-    size_t turns = max_size((share + most - 1) / most, SLICES_PER_WORKER);
-    size_t size = min_size(share / turns, unused_budget(pool) / 2 / SLICES_PER_WORKER);
-    size = min_size(max_size(size, MIN_SLICE), most);
-    size = min_size(size, whole_budget(pool) / 2 / SLICES_PER_WORKER);
-    return max_size(min_size(round_down(size, PAGE_BYTES), round_up(bytes, PAGE_BYTES)),
-                    PAGE_BYTES);
+    return (size_t)1 << floor_log2(max_size(min_size(2 * bytes - 1, most), PAGE_BYTES));
 }
 
-static pinpool_status take_one(struct slices *slices, pinpool_pool *pool, int64_t timeout_ms)
+/* The last slice of a transfer that does not go round needs only the bytes that are left. */
+static pinpool_status take_one(struct slices *slices, pinpool_pool *pool, size_t bytes,
+                               int64_t timeout_ms)
 {
-    struct request request = {&pool->budget, REQUEST_SLICE, shape_of(slices->size, 0),
+    size_t size = min_size(slices->size, round_up(bytes - slices->count * slices->size, PAGE_BYTES));
+    struct request request = {&pool->budget, REQUEST_SLICE, shape_of(size, 0),
                               .timeout_ms = timeout_ms};
     pinpool_status status = pp_request_run(&request);
-    if (request.block)
-        slices->blocks[slices->count++] = request.block;
+    if (request.block) {
+        slices->blocks[slices->count] = request.block;
+        slices->bases[slices->count++] = block_base(request.block);
+    }
     return status;
 }
 
 /* It leaves as much of the budget as it takes, so one whose stream is stuck never takes it all. */
-static bool wants_more(const struct slices *slices, pinpool_pool *pool, size_t bytes)
-{
-    size_t taken = slices->count * slices->size;
-    return taken < bytes && slices->count < pool->settings.stage_threads * SLICES_PER_WORKER &&
-           (slices->count < SLICES_PER_WORKER || taken + 2 * slices->size <= unused_budget(pool));
-}
-
-pinpool_status pp_slices_take(struct slices *slices, pinpool_pool *pool, size_t bytes)
+pinpool_status pp_slices_take(struct slices *slices, pinpool_pool *pool, size_t bytes,
+                              int64_t timeout_ms)
 {
     if (is_taking_slices)
         return FAIL(PINPOOL_ERR_BUSY, "a staged copy on this thread is waiting at the budget, so "
                                       "its interrupt check or signal handler cannot stage another");
     is_taking_slices = true;
-    slices->size = slice_size_for(pool, bytes);
+    size_t share = unused_budget(pool) / 2;
+    size_t most = min_size(max_size(share, 512 * KIB), whole_budget(pool) / 2) / SLICES_PER_THREAD;
+    slices->size = slice_size_for(bytes, min_size(most, pool->settings.stage_slice));
     pinpool_status status;
-    while ((status = take_one(slices, pool, PINPOOL_WAIT_DEFAULT)) == PINPOOL_ERR_BUDGET &&
+    while ((status = take_one(slices, pool, bytes, timeout_ms)) == PINPOOL_ERR_BUDGET &&
            slices->size > PAGE_BYTES)
-        slices->size = round_up(slices->size / 2, PAGE_BYTES);
-    while (status == PINPOOL_OK && wants_more(slices, pool, bytes) &&
-           take_one(slices, pool, 0) == PINPOOL_OK) {
+        slices->size /= 2;
+    size_t count = min_size(max_size(share / slices->size, SLICES_PER_THREAD),
+                            (size_t)pool->settings.stage_threads * SLICES_PER_THREAD);
+    while (status == PINPOOL_OK && slices->count < count && slices->count * slices->size < bytes &&
+           take_one(slices, pool, bytes, 0) == PINPOOL_OK) {
     }
     is_taking_slices = false;
     slices->is_pinned = pool->backing.source.kind != SOURCE_PAGEABLE;
@@ -76,21 +67,23 @@ pinpool_status pp_slices_take(struct slices *slices, pinpool_pool *pool, size_t 
 
 pinpool_status pp_slices_take_ordinary(struct slices *slices, size_t bytes)
 {
-    size_t size = min_size(round_up(bytes, PAGE_BYTES), MIB);
-    char *memory = aligned_alloc(PAGE_BYTES, SLICES_PER_WORKER * size);
+    size_t size = slice_size_for(bytes, MIB);
+    char *memory = aligned_alloc(PAGE_BYTES, 2 * size);
     if (!memory)
         return FAIL_NO_METADATA();
-    *slices = (struct slices){.ordinary = memory, .count = SLICES_PER_WORKER, .size = size};
+    *slices = (struct slices){
+        .bases = {memory, memory + size}, .ordinary = memory, .count = 2, .size = size};
     return PINPOOL_OK;
 }
 
 /* A failed record only holds its slice, and a failed wait leaks ordinary ones. */
-void pp_slices_give_back(struct slices *slices, pinpool_pool *pool, gpu_stream stream)
+void pp_slices_give_back(struct slices *slices, pinpool_pool *pool, gpu_stream stream,
+                         bool are_in_use)
 {
-    if (slices->ordinary && (!stream || pp_gpu_await_stream(stream) == PINPOOL_OK))
+    if (slices->ordinary && (!are_in_use || pp_gpu_await_stream(stream) == PINPOOL_OK))
         free(slices->ordinary);
     for (unsigned i = 0; i < slices->count && !slices->ordinary; i++) {
-        if (stream)
+        if (are_in_use)
             (void)pp_pool_pass_use(pool, slices->blocks[i], stream);
         else
             pp_pool_end_use(pool, slices->blocks[i], true);

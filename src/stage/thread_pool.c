@@ -1,94 +1,264 @@
 #include "stage/thread_pool.h"
 
-#include "base/clock.h"
 #include "base/thread.h"
 
+#include <limits.h>
+#include <linux/futex.h>
 #include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
-/* A helper that is still inside is on its last slice, and sleeping would take about as long. */
-#define SPIN_TIME (300 * MICROSECOND)
+/* How long a helper may spin: after waking, which itself takes about that, and at the most. */
+#define FIRST_SPIN (30 * MICROSECOND)
+#define MAX_SPIN (300 * MICROSECOND)
+/* Shorter than any scheduler's time slice. */
+#define YIELD_PERIOD (400 * MICROSECOND)
+/* Several items take this long. */
+#define LATE (50 * MICROSECOND)
 
-static void *serve(void *argument)
+static bool run_item(struct job *job, struct helper *helper)
 {
-    struct thread_pool *pool = argument;
-    lock_acquire(&pool->lock);
-    while (!pool->stopping) {
-        if (list_is_empty(&pool->jobs)) {
-            pthread_cond_wait(&pool->job_posted, &pool->lock.mutex);
+    uint64_t item = job->claimed;
+    do {
+        if (item >= job->allowed)
+            return false;
+    } while (!atomic_compare_exchange_weak(&job->claimed, &item, item + 1));
+    if (helper) {
+        STORE_RELAXED(&helper->item, item);
+        STORE_RELAXED(&helper->job, job);
+    }
+    job->work(job->context, (size_t)(item - job->first));
+    job->done[item % JOB_WINDOW] = item + 1;
+    return true;
+}
+
+/* It looks first at the job after its last, so that every caller gets help. */
+static bool run_any_item(struct helper *helper)
+{
+    struct thread_pool *pool = helper->pool;
+    if (helper - pool->helpers >= pool->wanted)
+        return false;
+    struct job *last = LOAD_RELAXED(&helper->job);
+    struct job *first = last && last->next ? last->next : pool->jobs;
+    struct job *job = first;
+    while (!run_item(job, helper)) {
+        job = job->next ? job->next : pool->jobs;
+        if (job == first)
+            return false;
+    }
+    return true;
+}
+
+/* It may miss work that comes just now, which costs only speed. */
+static void sleep_until_woken(struct helper *helper)
+{
+    struct thread_pool *pool = helper->pool;
+    uint32_t bit = 1U << (helper - pool->helpers);
+    pool->asleep |= bit;
+    for (uint32_t seen; ((seen = pool->asleep) & bit) && !pool->stopping;)
+        syscall(SYS_futex, &pool->asleep, FUTEX_WAIT_BITSET_PRIVATE, seen, NULL, NULL, bit);
+}
+
+static void wake(struct thread_pool *pool, unsigned count)
+{
+    uint32_t bits = pool->asleep & (count < 32 ? (1U << count) - 1 : UINT32_MAX);
+    if (bits == 0)
+        return;
+    pool->asleep &= ~bits;
+    syscall(SYS_futex, &pool->asleep, FUTEX_WAKE_BITSET_PRIVATE, INT_MAX, NULL, NULL, bits);
+}
+
+/* Helpers touch the program's memory, whose faults the program may handle. */
+static void take_fault_signals(void)
+{
+    sigset_t faults;
+    sigemptyset(&faults);
+    sigaddset(&faults, SIGSEGV);
+    sigaddset(&faults, SIGBUS);
+    pthread_sigmask(SIG_UNBLOCK, &faults, NULL);
+}
+
+static void *help(void *argument)
+{
+    struct helper *helper = argument;
+    take_fault_signals();
+    int64_t spin = FIRST_SPIN;
+    for (int64_t then = pp_clock_now(), yielded = then; !helper->pool->stopping;) {
+        bool has_worked = run_any_item(helper);
+        if (!has_worked && spin <= 0) {
+            sleep_until_woken(helper);
+            spin = FIRST_SPIN;
+            then = yielded = pp_clock_now();
             continue;
         }
-        struct job *job = CONTAINER_OF(list_pop_front(&pool->jobs), struct job, link);
-        unsigned worker = job->workers_joined++;
-        job->helpers_inside++;
-        if (job->workers_joined < job->workers) { /* to the back, so that jobs share the helpers */
-            list_push_back(&pool->jobs, &job->link);
-        }
-        lock_release(&pool->lock);
-        job->work(job->context, worker);
-        lock_acquire(&pool->lock);
-        if (--job->helpers_inside == 0) /* the job may be gone from here on */
-            pthread_cond_broadcast(&pool->helper_left);
+        bool yields = !has_worked || then - yielded >= YIELD_PERIOD;
+        if (yields)
+            sched_yield();
+        int64_t now = pp_clock_now();
+        spin = earlier(spin + (has_worked ? now - then : then - now), MAX_SPIN);
+        then = now;
+        yielded = yields ? now : yielded;
     }
-    lock_release(&pool->lock);
     return NULL;
 }
 
-void pp_thread_pool_init(struct thread_pool *pool)
+/* A caller that finds another doing this goes on with the helpers that there are. */
+static void start_helpers(struct thread_pool *pool, unsigned count)
 {
-    *pool = (struct thread_pool){0};
-    pp_lock_init(&pool->lock, RANK_THREAD_POOL);
-    pp_condition_init(&pool->job_posted);
-    pp_condition_init(&pool->helper_left);
-    list_init(&pool->jobs);
+    if (pool->started >= count || atomic_exchange(&pool->is_starting, true))
+        return;
+    for (; pool->started < count; pool->started++) {
+        struct helper *helper = &pool->helpers[pool->started];
+        helper->pool = pool;
+        if (!pp_thread_start(&helper->thread, "pinpool-copy", help, helper))
+            break;
+    }
+    pool->is_starting = false;
 }
 
 void pp_thread_pool_destroy(struct thread_pool *pool)
 {
-    lock_acquire(&pool->lock);
     pool->stopping = true;
-    pthread_cond_broadcast(&pool->job_posted);
-    lock_release(&pool->lock);
-    while (pool->thread_count > 0)
-        pthread_join(pool->threads[--pool->thread_count], NULL);
-    pthread_cond_destroy(&pool->job_posted);
-    pthread_cond_destroy(&pool->helper_left);
-    pp_lock_destroy(&pool->lock);
+    wake(pool, pool->started);
+    for (unsigned i = 0; i < pool->started; i++)
+        pthread_join(pool->helpers[i].thread, NULL);
+    for (struct job *next = pool->jobs; next;) {
+        struct job *job = next;
+        next = job->next;
+        free(job);
+    }
 }
 
-static void post(struct thread_pool *pool, struct job *job)
+static struct job *take_job(struct thread_pool *pool)
 {
-    lock_acquire(&pool->lock);
-    while (pool->thread_count + 1 < job->workers &&
-           pp_thread_start(&pool->threads[pool->thread_count], "pinpool-copy", serve, pool))
-        pool->thread_count++;
-    list_push_back(&pool->jobs, &job->link);
-    lock_release(&pool->lock);
-    for (unsigned worker = 1; worker < job->workers; worker++)
-        pthread_cond_signal(&pool->job_posted);
+    for (struct job *job = pool->jobs; job; job = job->next) {
+        if (!atomic_exchange(&job->taken, true))
+            return job;
+    }
+    struct job *job = aligned_alloc(CACHE_LINE, sizeof *job);
+    if (!job)
+        return NULL;
+    *job = (struct job){.next = pool->jobs, .pool = pool, .taken = true};
+    while (!atomic_compare_exchange_weak(&pool->jobs, &job->next, job)) {
+    }
+    return job;
 }
 
-static void await_helpers(struct thread_pool *pool, struct job *job)
+struct job *pp_job_begin(struct thread_pool *pool, void (*work)(void *context, size_t item),
+                         void *context, unsigned helpers)
 {
-    lock_acquire(&pool->lock);
-    if (job->workers_joined < job->workers)
-        list_remove(&job->link);
-    lock_release(&pool->lock);
-    for (int64_t until = pp_clock_now() + SPIN_TIME;
-         job->helpers_inside > 0 && pp_clock_now() < until;)
-        sched_yield();
-    lock_acquire(&pool->lock);
-    while (job->helpers_inside > 0)
-        pthread_cond_wait(&pool->helper_left, &pool->lock.mutex);
-    lock_release(&pool->lock);
+    struct job *job = take_job(pool);
+    if (!job)
+        return NULL;
+    job->work = work;
+    job->context = context;
+    job->first = job->finished = job->allowed;
+    job->helpers = helpers;
+    unsigned wanted = pool->wanted += helpers;
+    start_helpers(pool, helpers);
+    if (helpers > 0)
+        wake(pool, wanted);
+    return job;
 }
 
-void pp_thread_pool_run(struct thread_pool *pool, struct job *job)
+/* Items that are still unclaimed show that the threads at work do not keep up. */
+void pp_job_allow(struct job *job, size_t count)
 {
-    job->workers_joined = 1;
-    job->helpers_inside = 0;
-    if (job->workers > 1)
-        post(pool, job);
-    job->work(job->context, 0);
-    if (job->workers > 1)
-        await_helpers(pool, job);
+    uint64_t before = job->allowed;
+    uint64_t allowed = job->first + min_size(count, job->finished - job->first + JOB_WINDOW);
+    if (allowed <= before)
+        return;
+    bool is_behind = job->claimed < before;
+    job->allowed = allowed;
+    if (is_behind && job->helpers > 0)
+        wake(job->pool, job->pool->wanted);
+}
+
+bool pp_job_work(struct job *job)
+{
+    return run_item(job, NULL);
+}
+
+size_t pp_job_finished(struct job *job)
+{
+    while (job->done[job->finished % JOB_WINDOW] == job->finished + 1)
+        job->finished++;
+    return (size_t)(job->finished - job->first);
+}
+
+static int64_t processor_time(pthread_t thread)
+{
+    clockid_t clock;
+    struct timespec time = {0};
+    if (pthread_getcpuclockid(thread, &clock) == 0)
+        clock_gettime(clock, &time);
+    return time.tv_sec * SECOND + time.tv_nsec;
+}
+
+static bool is_running(pthread_t thread)
+{
+    int64_t before = processor_time(thread);
+    return processor_time(thread) != before;
+}
+
+/* Narrowing a thread's affinity moves it, and widening that again leaves it where it is. */
+static bool move_here(struct helper *helper)
+{
+    cpu_set_t its;
+    cpu_set_t here;
+    size_t cpu = (size_t)sched_getcpu();
+    if (cpu >= CPU_SETSIZE || atomic_exchange(&helper->is_being_moved, true))
+        return false;
+    CPU_ZERO(&here);
+    CPU_SET(cpu, &here);
+    bool moves = pthread_getaffinity_np(helper->thread, sizeof its, &its) == 0 &&
+                 CPU_ISSET(cpu, &its) &&
+                 pthread_setaffinity_np(helper->thread, sizeof here, &here) == 0;
+    if (moves)
+        (void)pthread_setaffinity_np(helper->thread, sizeof its, &its);
+    helper->is_being_moved = false;
+    return moves;
+}
+
+/* A sleep hands the processor over for certain, which a yield does not. */
+void pp_job_unblock(struct job *job, const struct backoff *idle)
+{
+    struct thread_pool *pool = job->pool;
+    int64_t now = pp_clock_now();
+    if (now - idle->started < LATE || now - job->last_look < LATE)
+        return;
+    job->last_look = now;
+    (void)pp_job_finished(job);
+    for (struct helper *helper = pool->helpers; helper < pool->helpers + pool->started; helper++) {
+        if (LOAD_RELAXED(&helper->job) == job && LOAD_RELAXED(&helper->item) == job->finished &&
+            !is_running(helper->thread) && move_here(helper))
+            pp_clock_sleep_until(now + LATE);
+    }
+}
+
+void pp_job_end(struct job *job)
+{
+    uint64_t claimed = atomic_exchange(&job->claimed, job->allowed);
+    for (struct backoff idle = {0}; job->first + pp_job_finished(job) < claimed;) {
+        pp_backoff_spin(&idle, NO_DEADLINE);
+        pp_job_unblock(job, &idle);
+    }
+    job->pool->wanted -= job->helpers;
+    job->taken = false;
+}
+
+void pp_job_run(struct job *job, size_t count)
+{
+    for (struct backoff idle = {0}; pp_job_finished(job) < count;) {
+        pp_job_allow(job, count);
+        if (pp_job_work(job)) {
+            idle.started = 0;
+            continue;
+        }
+        pp_backoff_spin(&idle, NO_DEADLINE);
+        pp_job_unblock(job, &idle);
+    }
+    pp_job_end(job);
 }

@@ -1,12 +1,35 @@
 #include "stage/transfer.h"
 
 #include "base/interrupt.h"
+#include "stage/populate.h"
 
 #include <stdio.h>
 
+#define GRAIN (64 * KIB)
+/* A disk wants larger reads. */
+#define MAX_FILE_GRAIN MIB
+/* The bus moves this much in the time that a CUDA call takes. */
+#define MIN_STEP (256 * KIB)
+/* Less work than this is not worth a thread's waking and spinning. */
+#define BYTES_PER_THREAD (256 * KIB)
+/* From so many pieces on, CUDA's batch call is worth another stream. */
+enum { MANY_PIECES = 8 };
+
+/* The GPU's side of a transfer, which only its caller knows. Sizes count from the run's start. */
+struct steps {
+    struct transfer *transfer;
+    gpu_stream stream;
+    struct event_set *events;
+    size_t sent;      /* enqueued */
+    size_t completed; /* as far as an event has shown */
+    size_t oldest;    /* the numbers of the events in flight are from oldest to below newest */
+    size_t newest;
+    size_t ends[MAX_STEPS_IN_FLIGHT];
+};
+
 /*
- * Takes the message of this thread's last failure. Parts after offset are no longer taken. It is
- * the fault of the piece at offset, if is_pieces says so.
+ * Takes the message of this thread's last failure. The run now ends at offset. It is the fault of
+ * the piece there, if is_pieces says so.
  */
 static void fail_at(struct transfer *transfer, size_t offset, pinpool_status status, bool is_pieces)
 {
@@ -21,51 +44,63 @@ static void fail_at(struct transfer *transfer, size_t offset, pinpool_status sta
     spin_release(&transfer->lock);
 }
 
-static bool take_part(struct transfer *transfer, struct part *part)
+/* For a failure on the GPU's side: no more is sent, and a download has nothing. */
+static void stop(struct steps *steps, pinpool_status status)
 {
-    part->offset = transfer->parts_taken++ * transfer->slices.size;
-    if (part->offset >= transfer->arrived)
-        return false;
-    part->size = min_size(transfer->slices.size, transfer->pieces.size - part->offset);
-    return true;
+    fail_at(steps->transfer, steps->transfer->fill ? steps->sent : 0, status, false);
 }
 
-/* The caller's stream may be far behind, and only a wait for the copies themselves is short. */
-static pinpool_status await_slice(struct transfer *transfer, unsigned slice)
+pinpool_status pp_transfer_fill_from_memory(struct transfer *transfer, char *place,
+                                            struct part *part)
 {
-    pinpool_status status =
-        transfer->copies_have_begun
-            ? PINPOOL_OK
-            : pp_await_sleeping(transfer->polling, transfer->copy_stream->begun);
+    FOR_EACH_PIECE_IN (piece, &transfer->pieces, *part) {
+        struct part own = part_of(piece, *part);
+        pp_host_copy(&transfer->staging->to_slices, place + (own.offset - part->offset),
+                     piece->host + (own.offset - piece->offset), own.size, transfer->pieces.size);
+    }
+    return PINPOOL_OK;
+}
+
+static void empty_into_memory(struct transfer *transfer, const char *place, struct part part)
+{
+    FOR_EACH_PIECE_IN (piece, &transfer->pieces, part) {
+        struct part own = part_of(piece, part);
+        pp_host_copy(&transfer->staging->from_slices, piece->host + (own.offset - piece->offset),
+                     place + (own.offset - part.offset), own.size, transfer->pieces.size);
+    }
+}
+
+static void copy_grain(void *context, size_t number)
+{
+    struct transfer *transfer = context;
+    struct part part = {.offset = number * transfer->grain};
+    part.size = min_size(transfer->grain, less(transfer->arrived, part.offset));
+    char *place = ring_at(&transfer->slices, part.offset);
+    pinpool_status status = PINPOOL_OK;
+    if (transfer->fill)
+        status = transfer->fill(transfer, place, &part);
+    else
+        empty_into_memory(transfer, place, part);
     if (status != PINPOOL_OK)
-        return status;
-    transfer->copies_have_begun = true;
-    return pp_gpu_await_event(transfer->copy_stream->copied[slice]);
+        fail_at(transfer, part.offset + part.size, status, true);
 }
 
-static pinpool_status mark_slice(struct transfer *transfer, unsigned slice)
+static bool flush(struct steps *steps, struct gpu_copies *copies, const char *place)
 {
-    gpu_event *event = &transfer->copy_stream->copied[slice];
-    pinpool_status status = *event ? PINPOOL_OK : pp_gpu_create_event(NULL, event);
-    return status == PINPOOL_OK ? pp_gpu_record_event(*event, transfer->copy_stream->stream)
-                                : status;
-}
-
-static bool flush(struct transfer *transfer, struct gpu_copies *copies, const char *slice,
-                  struct part part)
-{
-    pinpool_status status = pp_gpu_copy(copies, transfer->copy_stream->stream);
+    pinpool_status status = pp_gpu_copy(copies, steps->stream);
     if (status != PINPOOL_OK)
-        fail_at(transfer, part.offset + (size_t)((char *)copies->hosts[copies->enqueued] - slice),
+        fail_at(steps->transfer, steps->sent + (size_t)((char *)copies->hosts[copies->enqueued] - place),
                 status, true);
     copies->count = 0;
     return status == PINPOOL_OK;
 }
 
-/* Enqueues the copies between a slice and the device. Neighbours on the device share one. */
-static bool copy_part(struct transfer *transfer, unsigned slice, struct part part)
+/* Enqueues the copies of the next bytes, within one slice. Neighbours on the device share one. */
+static bool enqueue(struct steps *steps, size_t size)
 {
-    char *base = slice_at(&transfer->slices, slice);
+    struct transfer *transfer = steps->transfer;
+    struct part part = {steps->sent, size};
+    char *place = ring_at(&transfer->slices, part.offset);
     struct gpu_copies copies;
     gpu_copies_begin(&copies, transfer->fill ? GPU_TO_DEVICE : GPU_TO_HOST,
                      transfer->slices.is_pinned);
@@ -75,97 +110,111 @@ static bool copy_part(struct transfer *transfer, unsigned slice, struct part par
             copies.sizes[copies.count - 1] += own.size;
             continue;
         }
-        if (copies.count == MAX_GPU_COPIES && !flush(transfer, &copies, base, part))
+        if (copies.count == MAX_GPU_COPIES && !flush(steps, &copies, place))
             return false;
         gpu_copies_add(&copies, piece->device + (own.offset - piece->offset),
-                       base + (own.offset - part.offset), own.size);
+                       place + (own.offset - part.offset), own.size);
     }
-    if (!flush(transfer, &copies, base, part))
+    return flush(steps, &copies, place);
+}
+
+static size_t ring_size(const struct transfer *transfer)
+{
+    return transfer->slices.count * transfer->slices.size;
+}
+
+/* Enqueues a step if enough of the run before ready is unsent. Gives whether it tried. */
+static bool send(struct steps *steps, size_t ready)
+{
+    struct transfer *transfer = steps->transfer;
+    size_t end = transfer->arrived;
+    size_t sent = steps->sent;
+    size_t most = min_size(transfer->slices.size - sent % transfer->slices.size, less(end, sent));
+    size_t wanted = max_size(round_down(min_size(sent, less(end, sent)) / 2, MIN_STEP), MIN_STEP);
+    wanted = min_size(wanted, most);
+    if (wanted == 0 || ready < sent + wanted || steps->newest - steps->oldest == MAX_STEPS_IN_FLIGHT)
         return false;
-    pinpool_status status = mark_slice(transfer, slice);
+    size_t size = transfer->fill ? min_size(ready - sent, most) : wanted;
+    if (!enqueue(steps, size))
+        return true;
+    steps->sent += size;
+    /* An upload needs to know only when a slice that it will fill again is free. */
+    if (transfer->fill && (size < most || steps->sent - transfer->slices.size + ring_size(transfer) >= end ||
+                           steps->sent == end))
+        return true;
+    size_t index = steps->newest++ % MAX_STEPS_IN_FLIGHT;
+    steps->ends[index] = steps->sent;
+    pinpool_status status = pp_gpu_record_event(steps->events->steps[index], steps->stream);
     if (status != PINPOOL_OK)
-        fail_at(transfer, part.offset, status, false);
-    return status == PINPOOL_OK;
+        stop(steps, status);
+    return true;
 }
 
-pinpool_status pp_transfer_fill_from_memory(struct transfer *transfer, char *slice,
-                                            struct part *part)
+/* Gives whether the oldest step has completed, or the query failed. */
+static bool retire(struct steps *steps)
 {
-    FOR_EACH_PIECE_IN (piece, &transfer->pieces, *part) {
-        struct part own = part_of(piece, *part);
-        pp_host_copy(&transfer->device_state->to_slices, slice + (own.offset - part->offset),
-                     piece->host + (own.offset - piece->offset), own.size, part->size);
-    }
-    return PINPOOL_OK;
-}
-
-static void empty_into_memory(struct transfer *transfer, const char *slice, struct part part)
-{
-    FOR_EACH_PIECE_IN (piece, &transfer->pieces, part) {
-        struct part own = part_of(piece, part);
-        pp_host_copy(&transfer->device_state->from_slices,
-                     piece->host + (own.offset - piece->offset), slice + (own.offset - part.offset),
-                     own.size, part.size);
-    }
-}
-
-static bool send_part(struct transfer *transfer, unsigned slice, struct part part, bool reused)
-{
-    pinpool_status status = reused ? await_slice(transfer, slice) : PINPOOL_OK;
+    if (steps->oldest == steps->newest)
+        return false;
+    size_t index = steps->oldest % MAX_STEPS_IN_FLIGHT;
+    bool is_complete;
+    pinpool_status status = pp_gpu_is_complete(steps->events->steps[index], &is_complete);
     if (status != PINPOOL_OK) {
-        fail_at(transfer, part.offset, status, false);
-        return false;
+        stop(steps, status);
+    } else if (is_complete) {
+        steps->completed = steps->ends[index];
+        steps->oldest++;
     }
-    status = transfer->fill(transfer, slice_at(&transfer->slices, slice), &part);
-    if (status != PINPOOL_OK)
-        fail_at(transfer, part.offset + part.size, status, true);
-    return copy_part(transfer, slice, part);
+    return is_complete || status != PINPOOL_OK;
 }
 
-/* If every part can have a slice, nothing waits for the GPU, however few helpers come. */
-static void upload_parts(struct transfer *transfer, unsigned first, unsigned count)
+/* The caller's loop. Talking to CUDA comes first, because no helper can do that. */
+static void drive(struct steps *steps, struct job *job)
 {
-    bool all_fit = transfer->pieces.size <= transfer->slices.count * transfer->slices.size;
-    struct part part;
-    for (unsigned turn = 0; take_part(transfer, &part); turn++) {
-        size_t slice = all_fit ? part.offset / transfer->slices.size : first + turn % count;
-        if (!send_part(transfer, (unsigned)slice, part, !all_fit && turn >= count))
+    struct transfer *transfer = steps->transfer;
+    size_t ring = ring_size(transfer);
+    struct polling idle = transfer->polling;
+    for (;;) {
+        /* Grains first: a failure in one of them has then lowered arrived. */
+        size_t copied = min_size(pp_job_finished(job) * transfer->grain, transfer->pieces.size);
+        size_t end = transfer->arrived;
+        if ((transfer->fill ? steps->sent : copied) >= end)
             return;
-    }
-}
-
-static void download_parts(struct transfer *transfer, unsigned first, unsigned count)
-{
-    struct part parts[SLICES_PER_WORKER] = {{0}};
-    for (unsigned turn = 0, idle = 0; idle < count; turn++) {
-        unsigned slice = first + turn % count;
-        struct part *part = &parts[turn % count];
-        pinpool_status status = part->size > 0 ? await_slice(transfer, slice) : PINPOOL_OK;
-        if (status != PINPOOL_OK) {
-            fail_at(transfer, 0, status, false);
-            return;
+        size_t usable = steps->completed + (transfer->fill ? ring : 0);
+        pp_job_allow(job, (usable >= end ? end + transfer->grain - 1 : usable) / transfer->grain);
+        if (send(steps, transfer->fill ? copied : copied + ring) || retire(steps) ||
+            pp_job_work(job)) {
+            idle.backoff.started = 0;
+            continue;
         }
-        empty_into_memory(transfer, slice_at(&transfer->slices, slice), *part);
-        part->size = 0;
-        if (!take_part(transfer, part))
-            idle++;
-        else if (!copy_part(transfer, slice, *part))
-            return;
+        pinpool_status status = pp_polling_pause(&idle);
+        if (status != PINPOOL_OK)
+            stop(steps, status);
+        pp_job_unblock(job, &idle.backoff);
     }
 }
 
-/* A helper that cannot enter the context has taken no part, and leaves them to the others. */
-static void work(void *context, unsigned worker)
+static unsigned helpers_for(const struct transfer *transfer)
 {
-    struct transfer *transfer = context;
-    struct gpu_scope scope;
-    if (worker > 0 && pp_gpu_enter(&scope, transfer->device_state->context) != PINPOOL_OK)
-        return;
-    unsigned first = worker * SLICES_PER_WORKER;
-    unsigned count = (unsigned)min_size(transfer->slices.count - first, SLICES_PER_WORKER);
-    (transfer->fill ? upload_parts : download_parts)(transfer, first, count);
-    if (worker > 0)
-        pp_gpu_leave(&scope);
+    size_t threads = max_size(transfer->pieces.size / BYTES_PER_THREAD, 1);
+    return (unsigned)min_size(threads, transfer->pool->settings.stage_threads) - 1;
+}
+
+static size_t grain_for(const struct transfer *transfer)
+{
+    size_t share = transfer->pieces.size / transfer->pool->settings.stage_threads / 4;
+    size_t grain = transfer->file ? min_size(max_size(share, GRAIN), MAX_FILE_GRAIN) : GRAIN;
+    return min_size((size_t)1 << floor_log2(grain), transfer->slices.size);
+}
+
+/* The GPU fills the ring meanwhile. */
+static void populate_targets(struct steps *steps)
+{
+    struct transfer *transfer = steps->transfer;
+    const struct pieces *pieces = &transfer->pieces;
+    (void)send(steps, ring_size(transfer));
+    for (size_t i = 0; i < pieces->count; i++)
+        pp_populate_if_fresh(&transfer->staging->threads, helpers_for(transfer),
+                             pieces->items[i].host, pieces->items[i].size);
 }
 
 static pinpool_status order(gpu_stream later, gpu_stream earlier, gpu_event event)
@@ -174,43 +223,65 @@ static pinpool_status order(gpu_stream later, gpu_stream earlier, gpu_event even
     return status == PINPOOL_OK ? pp_gpu_order_after(later, event) : status;
 }
 
+/* Leaves ended recorded on the caller's stream, behind every step, or else waits for them. */
+static void end_steps(struct steps *steps, gpu_stream stream)
+{
+    struct transfer *transfer = steps->transfer;
+    struct event_set *events = steps->events;
+    bool is_in_flight = transfer->fill || transfer->status != PINPOOL_OK;
+    if (is_in_flight && !transfer->completes) {
+        events->is_pending =
+            (steps->stream == stream ? pp_gpu_record_event(events->ended, stream)
+                                     : order(stream, steps->stream, events->ended)) == PINPOOL_OK;
+    }
+    if (is_in_flight && !events->is_pending) {
+        pinpool_status status = pp_gpu_await_stream(steps->stream);
+        if (status != PINPOOL_OK)
+            fail_at(transfer, 0, status, false);
+        is_in_flight = status != PINPOOL_OK;
+    }
+    pp_slices_give_back(&transfer->slices, transfer->pool, steps->stream, is_in_flight);
+}
+
+static void run_steps(struct steps *steps, struct job *job)
+{
+    struct transfer *transfer = steps->transfer;
+    gpu_stream stream = steps->stream;
+    /* CUDA's batch call refuses the legacy stream. The thread's own is ordered with that anyway. */
+    if (transfer->pieces.count >= MANY_PIECES && pp_gpu_is_legacy_stream(stream) &&
+        order(pp_gpu_per_thread_stream(NULL), stream, steps->events->ended) == PINPOOL_OK)
+        steps->stream = pp_gpu_per_thread_stream(NULL);
+    spin_init(&transfer->lock, RANK_TRANSFER);
+    transfer->arrived = transfer->pieces.size;
+    transfer->grain = grain_for(transfer);
+    if (!transfer->fill)
+        populate_targets(steps);
+    drive(steps, job);
+    pp_job_end(job);
+    end_steps(steps, stream);
+}
+
 static pinpool_status take_slices(struct transfer *transfer)
 {
-    pinpool_status status =
-        pp_slices_take(&transfer->slices, transfer->pool, transfer->pieces.size);
+    pinpool_status status = pp_slices_take(&transfer->slices, transfer->pool, transfer->pieces.size,
+                                           transfer->stands_in ? 0 : PINPOOL_WAIT_DEFAULT);
     return transfer->is_batch && (status == PINPOOL_ERR_BUDGET || status == PINPOOL_ERR_NO_MEMORY)
                ? pp_slices_take_ordinary(&transfer->slices, transfer->pieces.size)
                : status;
-}
-
-/* If the stream cannot be made to wait for the copy stream, this thread waits in its place. */
-static void run_on_copy_stream(struct transfer *transfer, gpu_stream stream)
-{
-    struct copy_stream *copy_stream = transfer->copy_stream;
-    pinpool_status status = order(copy_stream->stream, stream, copy_stream->begun);
-    if (status == PINPOOL_OK)
-        status = take_slices(transfer);
-    if (status == PINPOOL_OK) {
-        struct job job = {work, transfer,
-                          .workers = (transfer->slices.count + 1) / SLICES_PER_WORKER};
-        pp_thread_pool_run(&transfer->device_state->threads, &job);
-    } else {
-        fail_at(transfer, 0, status, false);
-    }
-    bool has_waited = !transfer->fill && transfer->status == PINPOOL_OK; /* for every copy */
-    pp_slices_give_back(&transfer->slices, transfer->pool, has_waited ? NULL : copy_stream->stream);
-    if (order(stream, copy_stream->stream, copy_stream->ended) != PINPOOL_OK &&
-        (status = pp_gpu_await_stream(copy_stream->stream)) != PINPOOL_OK)
-        fail_at(transfer, 0, status, false);
 }
 
 pinpool_status pp_transfer_await_earlier_work(const struct transfer *transfer, gpu_stream stream)
 {
     if (!pp_interrupt_is_set())
         return PINPOOL_OK;
+    /* Only the legacy stream's query counts all the work that its next copy would wait for. */
+    bool is_idle = false;
+    if (pp_gpu_is_legacy_stream(stream) && pp_gpu_is_idle(stream, &is_idle) == PINPOOL_OK && is_idle)
+        return PINPOOL_OK;
     pinpool_fence fence;
     pinpool_status status = pinpool_fence_record(transfer->pool, stream, &fence);
     struct polling polling = transfer->polling;
+    polling.spins = true;
     while (status == PINPOOL_OK &&
            (status = pinpool_fence_query(transfer->pool, fence)) == PINPOOL_ERR_TIMEOUT)
         status = pp_polling_pause(&polling);
@@ -219,29 +290,25 @@ pinpool_status pp_transfer_await_earlier_work(const struct transfer *transfer, g
 
 pinpool_status pp_transfer_run(struct transfer *transfer, gpu_stream stream)
 {
-    gpu_context context;
-    uint64_t context_id;
-    struct gpu_scope scope;
-    struct gpu_stream_state state;
-    pinpool_status status = pp_gpu_inspect_stream(stream, &state);
-    if (status == PINPOOL_OK)
-        status = pp_gpu_stream_context(stream, &context, &context_id);
-    if (status == PINPOOL_OK)
-        status = pp_staging_device(transfer->pool, context, context_id, &transfer->device_state);
-    if (status == PINPOOL_OK)
-        status = pp_gpu_enter(&scope, context);
+    transfer->staging = pp_staging_of(transfer->pool);
+    if (!transfer->staging)
+        return FAIL_NO_METADATA();
+    transfer->polling.is_interruptible = false;
+    transfer->polling.spins = true;
+    struct steps steps = {transfer, .stream = stream};
+    pinpool_status status =
+        pp_staging_take_events(transfer->staging, transfer->polling, stream, &steps.events);
     if (status != PINPOOL_OK)
         return status;
-    status = pp_staging_take_stream(transfer->device_state, transfer->polling, state.id,
-                                    &transfer->copy_stream);
-    if (status == PINPOOL_OK) {
-        spin_init(&transfer->lock, RANK_TRANSFER);
-        transfer->arrived = transfer->pieces.size;
-        run_on_copy_stream(transfer, stream);
-        transfer->copy_stream->taken = false;
-        if (transfer->status != PINPOOL_OK)
-            status = FAIL(transfer->status, "%s", transfer->message);
-    }
-    pp_gpu_leave(&scope);
-    return status;
+    struct job *job = NULL;
+    status = take_slices(transfer);
+    if (status == PINPOOL_OK && !(job = pp_job_begin(&transfer->staging->threads, copy_grain,
+                                                     transfer, helpers_for(transfer))))
+        status = FAIL_NO_METADATA();
+    if (status == PINPOOL_OK)
+        run_steps(&steps, job);
+    else
+        pp_slices_give_back(&transfer->slices, transfer->pool, stream, false);
+    steps.events->taken = false;
+    return transfer->status == PINPOOL_OK ? status : FAIL(transfer->status, "%s", transfer->message);
 }

@@ -326,6 +326,8 @@ static int describe_pointer(unsigned count, const CUpointer_attribute *attribute
             *(unsigned *)values[i] = sim_type_at(address);
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)
             *(CUdeviceptr *)values[i] = (uintptr_t)range.base;
+        else if (attributes[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED)
+            *(unsigned *)values[i] = sim_type_at(address) == cudaMemoryTypeManaged;
         else
             *(size_t *)values[i] = range.size;
     }
@@ -338,6 +340,7 @@ static CUresult pointer_attributes(unsigned count, const CUpointer_attribute *at
     for (unsigned i = 0; i < count; i++) {
         if (attributes[i] != CU_POINTER_ATTRIBUTE_MEMORY_TYPE &&
             attributes[i] != CU_POINTER_ATTRIBUTE_RANGE_START_ADDR &&
+            attributes[i] != CU_POINTER_ATTRIBUTE_IS_MANAGED &&
             attributes[i] != CU_POINTER_ATTRIBUTE_RANGE_SIZE)
             return (CUresult)sim_refuse_driver("cuPointerGetAttributes, except of type and range");
     }

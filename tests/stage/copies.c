@@ -320,13 +320,12 @@ TEST(threads_share_one_thread_pool_which_ends_with_its_pool)
     for (size_t i = 0; i < ARRAY_LENGTH(loaders); i++)
         join_thread(threads[i]);
     ck_assert_int_eq(threads_now(), 2);
-    ck_assert(!sim || sim->streams() <= 2 * ARRAY_LENGTH(loaders));
     OK(pinpool_shutdown());
     for (int waited = 0; threads_now() > 0; waited++, sleep_ms(1))
         REQUIRE(waited < 5000);
 }
 
-SIM_TEST(each_device_has_its_own_copy_streams)
+SIM_TEST(each_device_has_its_own_events)
 {
     pinpool_pool *pool = new_staging_pool("stage_threads=2");
     CUDA(cudaSetDevice(1));
@@ -336,10 +335,10 @@ SIM_TEST(each_device_has_its_own_copy_streams)
     CUDA(cudaSetDevice(0));
     expect_round_trip(pool, 5 * MIB, 1, new_stream());
     expect_round_trip(pool, 5 * MIB, 2, second);
-    ck_assert_uint_eq(sim->streams(), 4);
+    ck_assert_uint_eq(sim->streams(), 2);
 }
 
-SIM_TEST(copy_streams_do_not_outlive_their_context)
+SIM_TEST(events_do_not_outlive_their_context)
 {
     pinpool_pool *pool = new_staging_pool("source=vmm");
     char *source = new_bytes(5 * MIB, 1);

@@ -1,0 +1,130 @@
+#include "stage/populate.h"
+
+#include "base/files.h"
+#include "base/mappings.h"
+
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23 /* Linux 5.14. Without it, the copy's own stores fault. */
+#endif
+
+#define MIN_POPULATED (512 * KIB)
+#define ITEM_BYTES (256 * KIB)
+/* After each of these, huge pages are given up if they were slow to come. */
+#define ROUND_BYTES (256 * MIB)
+
+struct range {
+    uintptr_t start;
+    uintptr_t end;
+};
+
+struct round {
+    struct range pages;
+    struct range huge;    /* the huge pages that lie wholly within; empty if they are not in use */
+    struct range advised; /* the mapping to restore; empty if no advice was given */
+};
+
+static _Atomic int64_t small_pages_until;
+
+static void advise(struct range range, int advice)
+{
+    if (range.start < range.end) /* NOLINTNEXTLINE(performance-no-int-to-ptr): for the kernel */
+        (void)madvise((void *)range.start, range.end - range.start, advice);
+}
+
+/* Threads that fault one huge page together would each clear one, so its first item has it all. */
+static void populate_item(void *context, size_t item)
+{
+    const struct round *round = context;
+    uintptr_t start = round_down(round->pages.start, ITEM_BYTES) + item * ITEM_BYTES;
+    bool is_huge = round->huge.start <= start && start < round->huge.end;
+    if (!is_huge || start % GRANULE_BYTES == 0)
+        advise((struct range){max_size(start, round->pages.start),
+                              min_size(start + (is_huge ? GRANULE_BYTES : ITEM_BYTES),
+                                       round->pages.end)},
+               MADV_POPULATE_WRITE);
+}
+
+enum huge_pages { UNREAD, NEVER, ON_ADVICE, ALWAYS };
+
+static void read_setting(char *line, void *setting)
+{
+    *(enum huge_pages *)setting =
+        strstr(line, "[always]") ? ALWAYS : (strstr(line, "[madvise]") ? ON_ADVICE : NEVER);
+}
+
+static enum huge_pages systems_setting(void)
+{
+    static _Atomic(enum huge_pages) known;
+    if (known == UNREAD) {
+        enum huge_pages setting = NEVER;
+        pp_read_lines(read_setting, &setting, "/sys/kernel/mm/transparent_hugepage/enabled");
+        known = setting;
+    }
+    return known;
+}
+
+/*
+ * Advice outlasts the copy. It would make later, sparse use of the memory take whole huge pages, and
+ * it splits the mapping, which mremap then refuses. So afterwards the whole mapping gets the
+ * opposite advice, which under this setting is as good as none, and joins the parts again.
+ */
+static void ask_for_huge_pages(struct round *round)
+{
+    struct range huge = {round_up(round->pages.start, GRANULE_BYTES),
+                         round_down(round->pages.end, GRANULE_BYTES)};
+    struct range before;
+    struct range after;
+    if (systems_setting() == ALWAYS)
+        round->huge = huge;
+    if (systems_setting() != ON_ADVICE || huge.start + GRANULE_BYTES >= huge.end ||
+        pp_clock_now() < small_pages_until ||
+        !pp_mappings_find_anonymous(huge.start, &before.start, &before.end) ||
+        before.end < huge.end)
+        return;
+    /* Parts join only if the mapping had a page before it was split. */
+    uintptr_t edge = round->pages.start < huge.start ? huge.start - 1 : round->pages.end - 1;
+    advise((struct range){round_down(edge, (size_t)getpagesize()), edge + 1}, MADV_POPULATE_WRITE);
+    advise(huge, MADV_HUGEPAGE);
+    round->huge = huge;
+    bool had_advice = (before.start < huge.start || huge.end < before.end) &&
+                      pp_mappings_find_anonymous(huge.start, &after.start, &after.end) &&
+                      after.start == before.start && after.end == before.end;
+    if (!had_advice)
+        round->advised = before;
+}
+
+static void populate(struct thread_pool *threads, unsigned helpers, struct range pages)
+{
+    struct round round = {.pages = pages};
+    size_t count = (pages.end - 1) / ITEM_BYTES - pages.start / ITEM_BYTES + 1;
+    struct job *job = pp_job_begin(threads, populate_item, &round, helpers);
+    if (!job)
+        return;
+    ask_for_huge_pages(&round);
+    int64_t started = pp_clock_now();
+    pp_job_run(job, count);
+    advise(round.advised, MADV_NOHUGEPAGE);
+    /* On a fragmented host the kernel compacts memory first. Small pages take 1 ns a byte at most. */
+    int64_t now = pp_clock_now();
+    if (round.huge.end > 0 && (size_t)(now - started) > 2 * (pages.end - pages.start))
+        small_pages_until = now + 16 * (now - started);
+}
+
+void pp_populate_if_fresh(struct thread_pool *threads, unsigned helpers, char *target, size_t size)
+{
+    if (size < MIN_POPULATED)
+        return;
+    size_t page = (size_t)getpagesize();
+    char *middle = target + size / 2;
+    if (pp_mappings_resident_bytes(middle + padding_to(middle, page), page, page) > 0)
+        return;
+    uintptr_t end = round_up((uintptr_t)target + size, page);
+    for (uintptr_t start = round_down((uintptr_t)target, page), next; start < end; start = next) {
+        next = min_size(round_down(start, GRANULE_BYTES) + ROUND_BYTES, end);
+        populate(threads, helpers, (struct range){start, next});
+    }
+}
