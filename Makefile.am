@@ -13,12 +13,13 @@ EXTRA_DIST = \
 	examples/migration_0.c examples/migration_1.c examples/migration_2.c examples/train.py \
 	python/from_root.py python/native python/pinpool python/pyproject.toml \
 	python/newer_libstdcxx.cpp python/prebuild_shims.py \
-	python/setup.py python/tests
+	python/run_main.c python/setup.py python/tests
 CLEANFILES =
 check_PROGRAMS =
 
 include src/local.am
 include src/cli.am
+include src/interpose/local.am
 include src/install.am
 include man/local.am
 include bench/local.am

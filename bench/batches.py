@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -165,26 +166,53 @@ def seconds_to_stack() -> float:
     return statistics.median([float(seconds) for _, seconds in loader][256:])
 
 
-def bench_images() -> None:
-    from torchvision import tv_tensors
+@cache
+def images_8() -> float:
+    return compare("images-8: 38 MB of uint8", images(), BATCH, 128, WORKERS)[ON_DEVICE].wall
 
-    plain = compare("images-8: 38 MB of uint8", images(), BATCH, 128, WORKERS)[ON_DEVICE].wall
+
+def bench_images() -> None:
+    plain = images_8()
     judge_both("of the pinned rate,", seconds_for_pinned_copy() / plain, 0.75, 0.9)
     stacking = seconds_to_stack() * 1e3
     print(f"  a worker stacks a batch in {stacking:.1f} ms, which allows {stacking / WORKERS:.2f}")
+    with one_thread():
+        threaded = medians({"": partial(time_epoch, Threaded(images(), 128), lambda: None)})[""][0]
+    print(f"  on {WORKERS} plain threads: {threaded * 1e3:.3f} ms a batch")
+    loader = LOADERS[ON_DEVICE](images(), BATCH, True, num_workers=WORKERS, persistent_workers=True)
+    second = [time_epoch(loader, lambda: None).wall for _ in range(2)][1]
+    print(
+        f"  a short data set's second epoch: {seconds_for_pinned_copy() / second:.0%} of the rate"
+    )
+
+
+def bench_image_kinds() -> None:
+    from torchvision import tv_tensors
+
+    plain = images_8()
     pictures = [tv_tensors.Image(image) for image in images()]
     subclass = compare("subclass: tv_tensors.Image", pictures, BATCH, 128, WORKERS)[ON_DEVICE].wall
     judge_both("over a plain batch's time,", subclass / plain, 2, 1.1)
     arrays = [image.numpy() for image in images()]
     times = compare("arrays: by numpy.stack", arrays, BATCH, 48, WORKERS, collate_fn=np.stack)
     judge_both("times the stock loader,", times[STOCK].wall / times[ON_DEVICE].wall, 3, 8)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    threaded = medians({"": partial(time_epoch, Threaded(images(), 128), lambda: None)})[""][0]
-    print(f"images-8 on {WORKERS} plain threads: {threaded * 1e3:.3f} ms a batch")
-    alone = compare("images-0: no workers, one thread", images(), BATCH, 32, 0)[ON_DEVICE].wall
+    yield
     torch.set_num_threads(threads)
-    judge_both("of the pinned rate,", seconds_for_pinned_copy() / alone, 0.4, 0.8)
+
+
+def bench_no_workers() -> None:
+    for rows, size in ((images(), BATCH), (list(random_bytes(8192, 3, 256, 256)), 128)):
+        with one_thread():
+            title = f"images-0: {size} of {tuple(rows[0].shape)}; no workers, one thread"
+            alone = compare(title, rows, size, 32, 0)[ON_DEVICE].wall
+        share = size * rows[0].nbytes / (BATCH * images()[0].nbytes)
+        judge_both("of the pinned rate,", share * seconds_for_pinned_copy() / alone, 0.4, 0.8)
 
 
 def bench_columns() -> None:
@@ -297,6 +325,8 @@ if __name__ == "__main__":
     run_named(
         {
             "images": bench_images,
+            "image-kinds": bench_image_kinds,
+            "no-workers": bench_no_workers,
             "columns": bench_columns,
             "tokens": bench_tokens,
             "encoding": bench_encoding,

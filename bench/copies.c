@@ -84,7 +84,8 @@ static double now_and_then(bool is_up, size_t size, size_t *bytes)
 {
     double seconds = 0;
     for (*bytes = 0; *bytes < 30 * size; *bytes += size) {
-        for (double until = seconds_on(CLOCK_MONOTONIC) + 1e-3; seconds_on(CLOCK_MONOTONIC) < until;) {
+        for (double until = seconds_on(CLOCK_MONOTONIC) + 1e-3;
+             seconds_on(CLOCK_MONOTONIC) < until;) {
         }
         seconds -= seconds_on(CLOCK_MONOTONIC);
         move(is_up, host, 0, size, NULL);
@@ -172,19 +173,42 @@ static void rows(const char *name, work run, size_t smallest, size_t largest, si
     }
 }
 
-/* The nanoseconds of one call that only enqueues, behind few others. */
+typedef int (*drivers_copy)(void *to, const void *from, size_t size, cudaStream_t stream);
+
+/* A call that only enqueues, behind few others. */
+static double nanoseconds_for(drivers_copy copy, char *memory, size_t size)
+{
+    enum { CALLS = 8 };
+    double started = seconds_on(CLOCK_MONOTONIC);
+    for (size_t i = 0; i < CALLS; i++)
+        CHECK(copy(device + TOTAL, memory, size, streams[0]));
+    double seconds = seconds_on(CLOCK_MONOTONIC) - started;
+    CHECK(cudaStreamSynchronize(streams[0]));
+    return seconds * 1e9 / CALLS;
+}
+
+/* Under pinpool run: what the hook adds to the driver's own call. Two processes differ by more. */
 static void time_calls(const char *name, char *memory, size_t size)
 {
-    enum { ROUNDS = 2001, CALLS = 8 };
-    static double times[ROUNDS];
-    for (size_t round = 0; round < ROUNDS; round++) {
-        double started = seconds_on(CLOCK_MONOTONIC);
-        for (size_t i = 0; i < CALLS; i++)
-            CHECK(cudaMemcpyAsync(device + TOTAL, memory, size, cudaMemcpyHostToDevice, streams[0]));
-        times[round] = (seconds_on(CLOCK_MONOTONIC) - started) * 1e9 / CALLS;
-        CHECK(cudaStreamSynchronize(streams[0]));
-    }
-    printf("%s up %zu %.0f 0\n", name, size / KIB, median(times, ROUNDS));
+    enum { ROUNDS = 3001 };
+    static double more[ROUNDS];
+    drivers_copy hook, own;
+    *(void **)&hook = dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuMemcpyHtoDAsync_v2");
+    *(void **)&own = dlsym(dlopen("libpinpool-driver.so", RTLD_LAZY), "cuMemcpyHtoDAsync_v2");
+    check(hook && own && hook != own, "finding the interposer");
+    for (size_t round = 0; round < ROUNDS; round++)
+        more[round] = nanoseconds_for(hook, memory, size) - nanoseconds_for(own, memory, size);
+    printf("%s up %zu %.0f 0\n", name, size / KIB, median(more, ROUNDS));
+}
+
+/* Once, since a pool would serve a second round from its cache. */
+static void time_pinning(void)
+{
+    void *blocks[8];
+    double started = seconds_on(CLOCK_MONOTONIC);
+    for (size_t i = 0; i < 8; i++)
+        CHECK(cudaMallocHost(&blocks[i], 1024 * MIB));
+    printf("pin up 0 %.2f 0\n", 8192.0 * MIB / 1e9 / (seconds_on(CLOCK_MONOTONIC) - started));
 }
 
 static void time_idling(void)
@@ -211,6 +235,8 @@ static void run_group(const char *group)
         row("fresh", into_fresh, false, 32 * MIB);
     } else if (strcmp(group, "callers") == 0) {
         rows("callers", on_many_threads, 8 * MIB, 8 * MIB, 2);
+    } else if (strcmp(group, "pin") == 0) {
+        time_pinning();
     } else {
         check(strcmp(group, "calls") == 0, "finding that group");
         time_calls("small", host, 64);

@@ -4,16 +4,17 @@ import math
 import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
-
-import torch
+from typing import Any
 
 REPEATS = 5
 
 _missed: list[str] = []
 
 
-def random_bytes(*shape: int) -> torch.Tensor:
+def random_bytes(*shape: int) -> Any:
     """Drawn eight at a time, because a draw for each byte of a data set takes ten seconds."""
+    import torch
+
     words = torch.empty(math.prod(shape) // 8, dtype=torch.int64).random_(-(2**63), None)
     return words.view(torch.uint8).view(shape)
 
@@ -39,7 +40,11 @@ def headline(what: str, unit: str, ours: float, stock: float) -> None:
     print(f"    headline, {what}: {ours:.4f} against {stock:.4f} {unit}")
 
 
+def finish() -> None:
+    sys.exit(bool(_missed))
+
+
 def run_named(benchmarks: Mapping[str, Callable[[], None]]) -> None:
     for name in sys.argv[1:]:
         benchmarks[name]()
-    sys.exit(bool(_missed))
+    finish()

@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from judging import headline, judge, medians, run_named
 from large_pools import OURS, SETTINGS, STOCK, seconds_to_fork
+from workloads import on_gpu
 
 import pinpool.torch
 
@@ -102,21 +103,9 @@ def bench_kept() -> None:
         judge("times their size, 1.01", max(ratios), max(ratios) <= 1.01, is_goal=True)
 
 
-@cache
-def language_model() -> Any:
-    """TinyLlama's shapes: 2.2 GB."""
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
-    shapes: dict[str, Any] = {"hidden_size": 2048, "intermediate_size": 5632}
-    config = LlamaConfig(**shapes, num_hidden_layers=22, num_key_value_heads=4, use_cache=False)
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
-
-
 def first_steps() -> list[float]:
     """From nothing pinned. The last figure is of the gradients, which used the saved tensors."""
-    model = language_model()
+    model = on_gpu()
     release()
     begun = time.perf_counter()
     for length in LENGTHS:

@@ -122,6 +122,8 @@ def upload_ways(tree: Tree) -> Ways:
 def tree_small() -> None:
     tree = tree_of([8 * KIB] * 200)
     judge_speed(race("200 x 8 KiB to the GPU", tree, upload_ways(tree), 41), STOCK, 2, 4)
+    tree = tree_of([2000 + 2 * (i * 997 % 5000) for i in range(150)])
+    judge_speed(race("150 x 2 to 12 KB to the GPU", tree, upload_ways(tree), 41), STOCK, 2, 4)
     judge_pinned()
 
 

@@ -25,7 +25,7 @@ function print_line(line,    option) {
 
 BEGIN {
     print title("pinpool", 1)
-    print ".SH NAME\npinpool \\- look at a host's pinned memory, and at a pool's"
+    print ".SH NAME\npinpool \\- speed up a CUDA program's copies, and look at pinned memory"
 }
 
 /^static const char [a-z_]*(usage|help)\[\] =/ {

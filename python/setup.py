@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -16,15 +18,16 @@ from setuptools.command.sdist import sdist
 HERE = Path(__file__).parent.resolve()
 # An sdist carries what it needs of the folder above.
 CORE = HERE / "core" if (HERE / "core").is_dir() else HERE.parent
-CLIENTS = ("cli", "jemalloc")
+CLIENTS = ("cli", "interpose", "jemalloc")
 TEXTS = ("LICENSE", "README.md")
 SONAME = "libpinpool.so.0"
+REPORTER = "libpinpool-report.so"
 FLAGS = ["-std=c11", "-pthread", "-fvisibility=hidden", "-fno-plt"]
 # For the module too: the compiler that Python itself was built with may be missing.
 os.environ["CC"] = os.environ.get("CC") or "cc"
 
 # For a machine with no toolkit. Any version's headers make the same library.
-NVIDIAS_HEADERS = ["nvidia-cuda-runtime==13.0.*", "nvidia-cuda-crt==13.0.*"]
+NVIDIAS_HEADERS = ["nvidia-cuda-runtime==13.0.*", "nvidia-cuda-crt==13.0.*", "nvidia-nvtx==13.0.*"]
 
 
 def toolkits_headers() -> str | None:
@@ -60,17 +63,47 @@ def version() -> str:
     return ".".join(re.findall(r"#define PINPOOL_VERSION_[A-Z]+ (\d+)", header))
 
 
-def build_library(path: Path) -> None:
-    """It links to no runtime, and finds the process's own."""
-    sources = [file for file in CORE.glob("src/*/*.c") if file.parent.name not in CLIENTS]
-    compiler = c_compiler()
-    flags = [*FLAGS, "-O2", *shlex.split(os.environ.get("CFLAGS", "")), "-fPIC", "-shared"]
-    flags += ["-D_GNU_SOURCE", "-DPINPOOL_NUMA_SYSCALLS", f"-I{CORE}/include", f"-I{CORE}/src"]
-    flags += ["-DPINPOOL_FIND_RUNTIME", f"-I{cuda_headers()}", f"-Wl,-soname,{SONAME},-z,nodelete"]
-    for script in (CORE / "src/pinpool.map", HERE / "native/private.map"):
-        flags += ["-Xlinker", f"--version-script={script}"]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    subprocess.run([*compiler, *flags, "-o", path, *sorted(sources), "-ldl"], check=True)
+def build_libraries(folder: Path, scratch: Path) -> None:
+    """libpinpool, which finds the process's own runtime; "pinpool run", and what that loads."""
+    src, beneath = CORE / "src", folder / "pinpool-run"
+    compiler = [*c_compiler(), *FLAGS, "-O2", *shlex.split(os.environ.get("CFLAGS", "")), "-fPIC"]
+    compiler += ["-D_GNU_SOURCE", "-DPINPOOL_NUMA_SYSCALLS", f"-I{CORE}/include", f"-I{src}"]
+    compiler += ["-isystem", cuda_headers()]
+
+    def build(output: Path, *arguments: str | Path) -> Path:
+        subprocess.run([*compiler, "-o", output, *arguments], check=True)
+        return output
+
+    def link(output: Path, soname: str, scripts: list[Path], *arguments: str | Path) -> Path:
+        versions = [word for each in scripts for word in ("-Xlinker", f"--version-script={each}")]
+        shared = ["-shared", f"-Wl,-soname,{soname},-z,nodelete,--enable-new-dtags", *versions]
+        return build(output, *shared, *arguments, "-ldl")
+
+    # The interposer has its own copy of the library, which reaches the driver in another way.
+    finding = [src / "gpu/driver.c", src / "gpu/found_runtime.c"]
+    common = {file for file in src.glob("*/*.c") if file.parent.name not in CLIENTS} - {*finding}
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        outputs = {file: scratch / f"{file.parent.name}-{file.stem}.o" for file in sorted(common)}
+        objects = [*threads.map(lambda file: build(outputs[file], "-c", file), outputs)]
+    beneath.mkdir(parents=True, exist_ok=True)
+    scripts = [src / "pinpool.map", HERE / "native/private.map"]
+    library = link(folder / SONAME, SONAME, scripts, "-DPINPOOL_FIND_RUNTIME", *finding, *objects)
+    command = [HERE / "run_main.c", src / "cli/run.c", src / "cli/run_folder.c"]
+    build(folder / "run", *command, library, "-Wl,-rpath,$ORIGIN", "-ldl")
+
+    reporter = src / "interpose/report.c"
+    link(beneath / REPORTER, REPORTER, [], "-fno-sanitize=all", reporter)
+    empty = link(scratch / "empty", "libpinpool-driver.so", [], "-w", "-x", "c", os.devnull)
+    link(
+        beneath / "libpinpool-interposer.so",
+        "libcuda.so.1",
+        [src / "interpose/interposer.map"],
+        *sorted({*src.glob("interpose/*.c"), finding[0]} - {reporter}),
+        *objects,
+        "-Wl,-Bsymbolic,-rpath," + ":".join(f"$ORIGIN/driver-{number}" for number in range(4)),
+        "-Wl,--no-as-needed",
+        empty,
+    )
 
 
 class BuildWithLibrary(build_ext):
@@ -81,7 +114,8 @@ class BuildWithLibrary(build_ext):
     def build_extension(self, ext: Extension) -> None:
         package = Path(self.get_ext_fullpath(ext.name)).parent
         library = package / "lib" / SONAME
-        build_library(library)
+        with tempfile.TemporaryDirectory() as scratch:
+            build_libraries(library.parent, Path(scratch))
         shutil.rmtree(library.parent / "shims", ignore_errors=True)
         if shims := os.environ.get("PINPOOL_SHIMS"):
             shutil.copytree(shims, library.parent / "shims")
@@ -99,7 +133,7 @@ class BuildWithLibrary(build_ext):
 class SdistWithCore(sdist):
     def make_release_tree(self, base_dir: str, files: list[str]) -> None:
         super().make_release_tree(base_dir, files)
-        for pattern in ("include/**/*.h*", "src/*/*.[ch]", "src/*.map", "*/find-cuda", *TEXTS):
+        for pattern in ("include/**/*.h*", "src/*/*.[ch]", "src/**/*.map", "*/find-cuda", *TEXTS):
             for file in CORE.glob(pattern):
                 copy = Path(base_dir, "core", file.relative_to(CORE))
                 copy.parent.mkdir(parents=True, exist_ok=True)
@@ -109,7 +143,7 @@ class SdistWithCore(sdist):
 native = Extension(
     "pinpool._native",
     sources=sorted(f"native/{file.name}" for file in HERE.glob("native/*.c")),
-    depends=["native/native.h", "native/private.map"],
+    depends=["native/native.h", "native/private.map", "run_main.c"],
     include_dirs=[str(CORE / "include")],
     extra_compile_args=FLAGS,
     extra_link_args=["-Wl,--enable-new-dtags,-rpath,$ORIGIN/lib"],

@@ -18,7 +18,8 @@
 #define PINPOOL_COPY_ASYNC 2U
 /* A flag for pinpool_try_copy: stand in for cudaMemcpy, and not for cudaMemcpyAsync. */
 #define PINPOOL_COPY_SYNC 4U
-/* Flags for pinpool_try_copy: only that direction is right. With neither, the addresses say which. */
+/* Flags for pinpool_try_copy: only that direction is right. With neither, the addresses say which.
+ */
 #define PINPOOL_COPY_TO_DEVICE 8U
 #define PINPOOL_COPY_TO_HOST 16U
 
@@ -40,7 +41,8 @@ typedef struct pinpool_read {
     size_t size;
 } pinpool_read;
 
-/* What became of a pinpool_try_copy. After all but the first two, the copy is left to the caller. */
+/* What became of a pinpool_try_copy. After all but the first two, the copy is left to the caller.
+ */
 typedef enum pinpool_outcome {
     PINPOOL_COPIED_TO_DEVICE = 0,
     PINPOOL_COPIED_TO_HOST = 1,
@@ -51,6 +53,12 @@ typedef enum pinpool_outcome {
     PINPOOL_DECLINED_NO_ROOM = 6,   /* the pool has no slice to give at once, or is broken */
     PINPOOL_DECLINED_OTHER = 7      /* bad arguments, or no context, or another than the stream's */
 } pinpool_outcome;
+
+/* What pinpool_try_copy says of a copy that it has not declined. */
+typedef struct pinpool_copy_result {
+    int64_t error;     /* a CUresult */
+    int64_t waited_ns; /* for the stream's earlier work */
+} pinpool_copy_result;
 
 /* Copies to the device, for later work on stream. Returns when host may be changed or freed. */
 PINPOOL_API pinpool_status pinpool_upload(pinpool_pool *pool, void *device, const void *host,
@@ -97,12 +105,20 @@ PINPOOL_API pinpool_status pinpool_upload_file_batch(pinpool_pool *pool, int fil
 
 /*
  * Stands in for cudaMemcpyAsync on ordinary memory, or declines before it has written anything. It
- * waits for the stream before it reads the source, and never waits at the budget. If it has not
- * declined, *result is the CUresult of the copy. Stream 0 is always the legacy stream.
+ * waits for the stream before it reads the source, and never waits at the budget. Stream 0 is
+ * always the legacy stream.
  */
 PINPOOL_API pinpool_outcome pinpool_try_copy(pinpool_pool *pool, void *to, const void *from,
                                              size_t size, unsigned flags,
-                                             struct CUstream_st *stream, int *result);
+                                             struct CUstream_st *stream,
+                                             pinpool_copy_result *result);
+
+/*
+ * Makes a pool for code that stands in for CUDA beneath a program. It has PINPOOL_CONF's options,
+ * but leaves reserve, trace and device to the program's own default pool. Unless a source is named,
+ * that is shared_or_hostalloc. With NULL, it only checks PINPOOL_CONF.
+ */
+PINPOOL_API pinpool_status pinpool_create_stand_in(pinpool_pool **pool);
 
 /*
  * Copies as memcpy does, but past the CPU's cache where that is faster. For the parts of a batch of

@@ -1,4 +1,4 @@
-"""Prints what a bug report needs."""
+"""Prints what a bug report needs, or becomes "pinpool run"."""
 
 import importlib.metadata
 import os
@@ -14,7 +14,12 @@ from pathlib import Path
 import pinpool
 from pinpool import _native
 from pinpool._pool import Pool
+from pinpool._run import become_run
 
+_USAGE = """\
+Usage: python -m pinpool               says what works here
+       python -m pinpool run --help    runs any CUDA program with faster copies
+       python -m pinpool.torch --help  runs a PyTorch script with faster copies and loaders"""
 _PACKAGES = re.compile(r"torch|torchdata|numpy|cupy.*|accelerate|transformers|lightning|timm")
 _VARIABLES = ("PINPOOL_", "CUDA_VISIBLE_DEVICES", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
@@ -121,8 +126,10 @@ def _install() -> None:
 
 
 def _main() -> None:
+    if sys.argv[1:2] == ["run"]:
+        become_run(sys.argv[2:])
     if sys.argv[1:]:
-        print("Usage: python -m pinpool\nSays what works here. To run a script: -m pinpool.torch")
+        print(_USAGE)
         sys.exit(0 if sys.argv[1] in ("-h", "--help") else 2)
     print(f"pinpool {pinpool.__version__}, in {Path(__file__).parent}")
     _attempt("Python", lambda: f"{platform.python_version()} on {platform.platform()}")

@@ -186,9 +186,10 @@ def observe(seed, mode, *, is_stock):
     how.update(drop_last=bool(how["batch_size"]) and numbers.random() < 0.3)
     if workers:
         how.update(prefetch_factor=numbers.randint(1, 3), persistent_workers=numbers.random() < 0.7)
-    how.update(pin_memory=mode in ("pinned", "patched"))
+    how.update(pin_memory=mode == "pinned" or (mode == "patched" and seed % 3 > 0))
     calls = numbers.choice([CALLS[:1], CALLS[:1], CALLS[1:2], CALLS])
-    if mode == "plain" and workers > 1:  # the stock loader rebuilds a batch whenever it arrives
+    if mode != "device" and not how["pin_memory"] and workers > 1:
+        # The stock loader rebuilds a batch whenever it arrives.
         calls = calls[:1]
 
     def pin(thing):

@@ -31,7 +31,7 @@ static pinpool_status pin_chunk(struct backing *backing, size_t size, size_t ali
     if (!pinned)
         return FAIL_NO_METADATA();
     int64_t started = pp_clock_now();
-    pinpool_status status = source->ops->pin(source, size, alignment, &pinned->mapping);
+    pinpool_status status = pp_source_pin(source, size, alignment, &pinned->mapping);
     if (status == PINPOOL_OK) {
         pinned->chunk = (struct chunk){
             .base = pinned->mapping.base,

@@ -1,5 +1,6 @@
 /* The pinpool command. */
 #include "cli.h"
+#include "run.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -8,14 +9,15 @@
 static const char help[] =
     "Usage: pinpool COMMAND [OPTION]...\n"
     "\n"
-    "Look at a host, measure its copies and draw what a pool did, with pinpool, the caching\n"
+    "Speed up a CUDA program, look at a host, or draw what a pool did, with pinpool, the caching\n"
     "allocator for pinned host memory. \"pinpool COMMAND --help\" describes each command.\n"
     "\n"
-    "  info        describe the GPUs, the sources and the limits of this host\n"
-    "  stage FILE  stream a file to the GPU through the pool, and verify it\n"
-    "  plot TRACE  draw a pool's trace as an SVG picture\n"
-    "  --version   print the library's version\n"
-    "  --help      print this help\n";
+    "  run PROGRAM  run an unchanged program with faster copies\n"
+    "  info         describe the GPUs, the sources and the limits of this host\n"
+    "  stage FILE   stream a file to the GPU through the pool, and verify it\n"
+    "  plot TRACE   draw a pool's trace as an SVG picture\n"
+    "  --version    print the library's version\n"
+    "  --help       print this help\n";
 
 static enum outcome run(int argc, char **argv)
 {
@@ -40,6 +42,8 @@ static enum outcome run(int argc, char **argv)
 
 int main(int argc, char **argv)
 {
+    if (argc > 1 && strcmp(argv[1], "run") == 0)
+        return run_command(argc - 1, argv + 1);
     (void)signal(SIGXFSZ, SIG_IGN); /* ulimit -f then fails a call, which can be reported */
     enum outcome outcome = run(argc, argv);
     if ((fflush(stdout) != 0 || ferror(stdout)) && outcome == SUCCEEDED)

@@ -7,6 +7,7 @@
 #include "binding/watched.h"
 
 #include <pinpool/lazy.h>
+#include <pinpool/stage.h>
 #include <stdlib.h>
 
 #define TEXT_OF(value) #value
@@ -78,6 +79,25 @@ pinpool_status pinpool_create(const char *options, pinpool_pool **pool)
     DEFER_CANCELLATION();
     pinpool_status status = begin_call(__func__, pool);
     return status == PINPOOL_OK ? create(SOURCE_HOSTALLOC, options, NULL, pool) : status;
+}
+
+pinpool_status pinpool_create_stand_in(pinpool_pool **pool)
+{
+    DEFER_CANCELLATION();
+    pinpool_status status = begin_call(__func__, pool ? pool : &(pinpool_pool *){NULL});
+    struct host_facts host = pp_host_facts("");
+    struct settings settings;
+    if (status == PINPOOL_OK)
+        status = read_settings(SOURCE_SHARED_OR_HOSTALLOC, NULL, getenv("PINPOOL_CONF"), &host,
+                               &settings);
+    if (status != PINPOOL_OK || !pool)
+        return status;
+    settings.reserve = 0;
+    settings.trace[0] = '\0';
+    settings.device = GPU_ANY_DEVICE;
+    status = pp_pool_create(&settings, &host, pool);
+    pool_count += status == PINPOOL_OK;
+    return status;
 }
 
 static pinpool_status check_same_settings(const pinpool_pool *pool, const char *options)

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/host.h"
+#include "gpu/profiler.h"
 
 static const struct {
     const char *name;
@@ -121,6 +122,15 @@ pinpool_status pp_source_use_device(struct source *source)
     pp_placement_follow_gpu(&source->placement, pp_gpu_numa_node(ordinal));
     source->has_device = true;
     return PINPOOL_OK;
+}
+
+pinpool_status pp_source_pin(struct source *source, size_t size, size_t alignment,
+                             struct mapping *mapping)
+{
+    pp_profiler_begin(PINNING_RANGE);
+    pinpool_status status = source->ops->pin(source, size, alignment, mapping);
+    pp_profiler_end();
+    return status;
 }
 
 bool pp_source_is_shared_with_children(const struct source *source)

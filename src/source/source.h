@@ -102,6 +102,8 @@ pinpool_status pp_source_open(struct source *source, struct source_options optio
 void pp_source_close(struct source *source);
 /* For a source's pin: opens the device if that is still to do, and checks its context. */
 pinpool_status pp_source_use_device(struct source *source);
+pinpool_status pp_source_pin(struct source *source, size_t size, size_t alignment,
+                             struct mapping *mapping);
 /* Whether a forked child sees what the parent writes later. */
 bool pp_source_is_shared_with_children(const struct source *source);
 /* Asks the driver. If so, sets the message. */

@@ -1,5 +1,6 @@
 #include "source/vmm.h"
 
+#include "gpu/profiler.h"
 #include "source/touch.h"
 
 /* The driver takes memory from the one node that it is told, so a full node must not be the end. */
@@ -53,7 +54,7 @@ void pp_vmm_release(char *base, size_t size)
     pp_gpu_free_range(base, size);
 }
 
-pinpool_status pp_vmm_map(struct source *source, char *base, size_t size)
+static pinpool_status map_granules(struct source *source, char *base, size_t size)
 {
     int node = pp_placement_first_node(&source->placement);
     for (size_t mapped = 0; mapped < size; mapped += GRANULE_BYTES) {
@@ -66,6 +67,14 @@ pinpool_status pp_vmm_map(struct source *source, char *base, size_t size)
     }
     pp_touch(base, size); /* or the first write runs at under half speed */
     return PINPOOL_OK;
+}
+
+pinpool_status pp_vmm_map(struct source *source, char *base, size_t size)
+{
+    pp_profiler_begin(PINNING_RANGE);
+    pinpool_status status = map_granules(source, base, size);
+    pp_profiler_end();
+    return status;
 }
 
 pinpool_status pp_vmm_unmap(char *base, size_t size)

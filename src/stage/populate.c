@@ -68,8 +68,8 @@ static enum huge_pages systems_setting(void)
 }
 
 /*
- * Advice outlasts the copy. It would make later, sparse use of the memory take whole huge pages, and
- * it splits the mapping, which mremap then refuses. So afterwards the whole mapping gets the
+ * Advice outlasts the copy. It would make later, sparse use of the memory take whole huge pages,
+ * and it splits the mapping, which mremap then refuses. So afterwards the whole mapping gets the
  * opposite advice, which under this setting is as good as none, and joins the parts again.
  */
 static void ask_for_huge_pages(struct round *round)
@@ -101,14 +101,14 @@ static void populate(struct thread_pool *threads, unsigned helpers, struct range
 {
     struct round round = {.pages = pages};
     size_t count = (pages.end - 1) / ITEM_BYTES - pages.start / ITEM_BYTES + 1;
-    struct job *job = pp_job_begin(threads, populate_item, &round, helpers);
-    if (!job)
-        return;
     ask_for_huge_pages(&round);
     int64_t started = pp_clock_now();
-    pp_job_run(job, count);
+    struct job *job = pp_job_begin(threads, populate_item, &round, helpers);
+    if (job)
+        pp_job_run(job, count);
     advise(round.advised, MADV_NOHUGEPAGE);
-    /* On a fragmented host the kernel compacts memory first. Small pages take 1 ns a byte at most. */
+    /* On a fragmented host the kernel compacts memory first. Small pages take 1 ns a byte at most.
+     */
     int64_t now = pp_clock_now();
     if (round.huge.end > 0 && (size_t)(now - started) > 2 * (pages.end - pages.start))
         small_pages_until = now + 16 * (now - started);

@@ -30,30 +30,35 @@ static bool find_direction(uintptr_t to, uintptr_t from, size_t size, unsigned f
     if (!*is_upload && ((flags & PINPOOL_COPY_TO_DEVICE) || !is_ordinary(to)))
         return false;
     uintptr_t host = *is_upload ? from : to;
-    return host + size > host && is_ordinary(host + size - 1) &&
-           is_on_device(*is_upload ? to : from, size);
+    uintptr_t device = *is_upload ? to : from; /* its range may be reserved, and mapped in part */
+    return host + size > host && is_ordinary(host + size - 1) && is_on_device(device, size) &&
+           is_on_device(device + size - 1, 1);
 }
 
 /* Waiting comes before the slices: the stream's work may need another thread's copy to go on. */
-static pinpool_outcome run(struct transfer *transfer, gpu_stream stream, int *result)
+static pinpool_outcome run(struct transfer *transfer, gpu_stream stream,
+                           pinpool_copy_result *result)
 {
     pinpool_outcome copied = transfer->fill ? PINPOOL_COPIED_TO_DEVICE : PINPOOL_COPIED_TO_HOST;
     bool is_idle = true;
+    int64_t started = pp_clock_now();
     pinpool_status status =
         transfer->fill && !transfer->completes && transfer->pieces.size < MIN_WAITING_UPLOAD
             ? pp_gpu_is_idle(stream, &is_idle)
             : pp_gpu_await_stream(stream);
     if (status == PINPOOL_OK && !is_idle)
         return PINPOOL_DECLINED_BUSY;
+    int64_t waited = pp_clock_now() - started;
     if (status == PINPOOL_OK && (status = pp_transfer_run(transfer, stream)) != PINPOOL_OK &&
         transfer->grain == 0)
         return PINPOOL_DECLINED_NO_ROOM;
-    *result = status == PINPOOL_OK ? 0 : pp_gpu_take_failure();
+    *result = (pinpool_copy_result){status == PINPOOL_OK ? 0 : pp_gpu_take_failure(), waited};
     return copied;
 }
 
 static NOINLINE pinpool_outcome stage(pinpool_pool *pool, struct piece piece, bool is_upload,
-                                      unsigned flags, gpu_stream stream, int *result)
+                                      unsigned flags, gpu_stream stream,
+                                      pinpool_copy_result *result)
 {
     DEFER_CANCELLATION();
     if (pp_gpu_is_in_capture(stream))
@@ -66,8 +71,8 @@ static NOINLINE pinpool_outcome stage(pinpool_pool *pool, struct piece piece, bo
     if (pp_gpu_enter_for(&scope, stream) != PINPOOL_OK)
         return PINPOOL_DECLINED_OTHER;
     struct transfer transfer = {pool, is_upload ? pp_transfer_fill_from_memory : NULL,
-                                .pieces = {&piece, 1, piece.size, .allocation = {0}}, .stands_in = true,
-                                .completes = flags & PINPOOL_COPY_SYNC};
+                                .pieces = {&piece, 1, piece.size, .allocation = {0}},
+                                .stands_in = true, .completes = flags & PINPOOL_COPY_SYNC};
     transfer.polling = pp_polling_begin(pool, NULL, NO_DEADLINE);
     pinpool_outcome outcome = run(&transfer, stream, result);
     pp_gpu_leave(&scope);
@@ -76,7 +81,8 @@ static NOINLINE pinpool_outcome stage(pinpool_pool *pool, struct piece piece, bo
 }
 
 pinpool_outcome pinpool_try_copy(pinpool_pool *pool, void *to, const void *from, size_t size,
-                                 unsigned flags, struct CUstream_st *stream, int *result)
+                                 unsigned flags, struct CUstream_st *stream,
+                                 pinpool_copy_result *result)
 {
     const unsigned directions = PINPOOL_COPY_TO_DEVICE | PINPOOL_COPY_TO_HOST;
     if (!pool || !result || (flags & ~(directions | PINPOOL_COPY_SYNC)) ||

@@ -15,6 +15,8 @@
 #define MAX_SPIN (300 * MICROSECOND)
 /* Shorter than any scheduler's time slice. */
 #define YIELD_PERIOD (400 * MICROSECOND)
+/* Helpers that have dropped out are tried again after this. Waking them costs the caller. */
+#define WAKE_PERIOD MILLISECOND
 /* Several items take this long. */
 #define LATE (50 * MICROSECOND)
 
@@ -61,13 +63,21 @@ static void sleep_until_woken(struct helper *helper)
         syscall(SYS_futex, &pool->asleep, FUTEX_WAIT_BITSET_PRIVATE, seen, NULL, NULL, bit);
 }
 
-static void wake(struct thread_pool *pool, unsigned count)
+static void wake(struct thread_pool *pool, uint32_t bits)
 {
-    uint32_t bits = pool->asleep & (count < 32 ? (1U << count) - 1 : UINT32_MAX);
-    if (bits == 0)
-        return;
     pool->asleep &= ~bits;
     syscall(SYS_futex, &pool->asleep, FUTEX_WAKE_BITSET_PRIVATE, INT_MAX, NULL, NULL, bits);
+}
+
+/* The first helper is the last to drop out, so if it sleeps there was no work at all. */
+static void wake_wanted(struct thread_pool *pool)
+{
+    uint32_t bits = pool->asleep & ((1U << min_size(pool->wanted, MAX_STAGE_THREADS - 1)) - 1);
+    int64_t now = bits ? pp_clock_now() : 0;
+    if ((bits & 1) || (bits && now - LOAD_RELAXED(&pool->last_wake) >= WAKE_PERIOD)) {
+        STORE_RELAXED(&pool->last_wake, now);
+        wake(pool, bits);
+    }
 }
 
 /* Helpers touch the program's memory, whose faults the program may handle. */
@@ -84,6 +94,7 @@ static void *help(void *argument)
 {
     struct helper *helper = argument;
     take_fault_signals();
+    int64_t rank = helper - helper->pool->helpers + 1;
     int64_t spin = FIRST_SPIN;
     for (int64_t then = pp_clock_now(), yielded = then; !helper->pool->stopping;) {
         bool has_worked = run_any_item(helper);
@@ -97,7 +108,7 @@ static void *help(void *argument)
         if (yields)
             sched_yield();
         int64_t now = pp_clock_now();
-        spin = earlier(spin + (has_worked ? now - then : then - now), MAX_SPIN);
+        spin = earlier(spin + (has_worked ? 2 * (now - then) / rank : then - now), MAX_SPIN);
         then = now;
         yielded = yields ? now : yielded;
     }
@@ -121,7 +132,7 @@ static void start_helpers(struct thread_pool *pool, unsigned count)
 void pp_thread_pool_destroy(struct thread_pool *pool)
 {
     pool->stopping = true;
-    wake(pool, pool->started);
+    wake(pool, UINT32_MAX);
     for (unsigned i = 0; i < pool->started; i++)
         pthread_join(pool->helpers[i].thread, NULL);
     for (struct job *next = pool->jobs; next;) {
@@ -156,24 +167,20 @@ struct job *pp_job_begin(struct thread_pool *pool, void (*work)(void *context, s
     job->context = context;
     job->first = job->finished = job->allowed;
     job->helpers = helpers;
-    unsigned wanted = pool->wanted += helpers;
+    pool->wanted += helpers;
     start_helpers(pool, helpers);
     if (helpers > 0)
-        wake(pool, wanted);
+        wake_wanted(pool);
     return job;
 }
 
-/* Items that are still unclaimed show that the threads at work do not keep up. */
 void pp_job_allow(struct job *job, size_t count)
 {
-    uint64_t before = job->allowed;
     uint64_t allowed = job->first + min_size(count, job->finished - job->first + JOB_WINDOW);
-    if (allowed <= before)
-        return;
-    bool is_behind = job->claimed < before;
-    job->allowed = allowed;
-    if (is_behind && job->helpers > 0)
-        wake(job->pool, job->pool->wanted);
+    if (allowed > job->allowed)
+        job->allowed = allowed;
+    if (job->helpers > 0 && job->claimed + 1 < allowed)
+        wake_wanted(job->pool);
 }
 
 bool pp_job_work(struct job *job)

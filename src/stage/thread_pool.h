@@ -1,13 +1,14 @@
 /*
- * Threads that help a caller with a job: numbered items of some microseconds each, claimed in order.
- * The caller works on its job too, so it gets done even if no helper comes. Helpers never call CUDA.
+ * Threads that help a caller with a job: numbered items of some microseconds each, claimed in
+ * order. The caller works on its job too, so it gets done even if no helper comes. Helpers never
+ * call CUDA.
  *
  * Nothing here takes a lock, so a helper that loses its processor keeps only the item in its hands.
  * Helpers yield between items, which is then where they mostly lose it. Otherwise the caller, once
  * it has nothing else to do, moves that helper to its own processor.
  *
- * A helper may spin for as long as it has worked, and then sleeps. So those that a job cannot keep
- * busy drop out, and an idle pool takes no processor time.
+ * Work earns a helper time to spin, and when that is spent it sleeps. Later helpers earn less, so
+ * they drop out first, until those left are kept busy. An idle pool takes no processor time.
  */
 #ifndef PINPOOL_STAGE_THREAD_POOL_H
 #define PINPOOL_STAGE_THREAD_POOL_H
@@ -24,7 +25,7 @@ enum { JOB_WINDOW = 512 };
 struct job {
     struct job *next;
     struct thread_pool *pool;
-    atomic_bool taken; /* whoever sets it owns the rest of this group */
+    atomic_bool taken;                        /* whoever sets it owns the rest of this group */
     void (*work)(void *context, size_t item); /* read by a helper that holds an item */
     void *context;
     uint64_t first;    /* the number of this job's item 0 */
@@ -52,6 +53,7 @@ struct thread_pool {
     _Atomic unsigned started;
     atomic_bool is_starting;
     atomic_bool stopping;
+    _Atomic int64_t last_wake;
     _Atomic uint32_t asleep; /* a bit for each helper, and their futex */
     struct helper helpers[MAX_STAGE_THREADS];
 };

@@ -1,6 +1,7 @@
 #include "stage/transfer.h"
 
 #include "base/interrupt.h"
+#include "gpu/profiler.h"
 #include "stage/populate.h"
 
 #include <stdio.h>
@@ -89,8 +90,9 @@ static bool flush(struct steps *steps, struct gpu_copies *copies, const char *pl
 {
     pinpool_status status = pp_gpu_copy(copies, steps->stream);
     if (status != PINPOOL_OK)
-        fail_at(steps->transfer, steps->sent + (size_t)((char *)copies->hosts[copies->enqueued] - place),
-                status, true);
+        fail_at(steps->transfer,
+                steps->sent + (size_t)((char *)copies->hosts[copies->enqueued] - place), status,
+                true);
     copies->count = 0;
     return status == PINPOOL_OK;
 }
@@ -132,15 +134,17 @@ static bool send(struct steps *steps, size_t ready)
     size_t most = min_size(transfer->slices.size - sent % transfer->slices.size, less(end, sent));
     size_t wanted = max_size(round_down(min_size(sent, less(end, sent)) / 2, MIN_STEP), MIN_STEP);
     wanted = min_size(wanted, most);
-    if (wanted == 0 || ready < sent + wanted || steps->newest - steps->oldest == MAX_STEPS_IN_FLIGHT)
+    if (wanted == 0 || ready < sent + wanted ||
+        steps->newest - steps->oldest == MAX_STEPS_IN_FLIGHT)
         return false;
     size_t size = transfer->fill ? min_size(ready - sent, most) : wanted;
     if (!enqueue(steps, size))
         return true;
     steps->sent += size;
     /* An upload needs to know only when a slice that it will fill again is free. */
-    if (transfer->fill && (size < most || steps->sent - transfer->slices.size + ring_size(transfer) >= end ||
-                           steps->sent == end))
+    if (transfer->fill &&
+        (size < most || steps->sent - transfer->slices.size + ring_size(transfer) >= end ||
+         steps->sent == end))
         return true;
     size_t index = steps->newest++ % MAX_STEPS_IN_FLIGHT;
     steps->ends[index] = steps->sent;
@@ -276,7 +280,8 @@ pinpool_status pp_transfer_await_earlier_work(const struct transfer *transfer, g
         return PINPOOL_OK;
     /* Only the legacy stream's query counts all the work that its next copy would wait for. */
     bool is_idle = false;
-    if (pp_gpu_is_legacy_stream(stream) && pp_gpu_is_idle(stream, &is_idle) == PINPOOL_OK && is_idle)
+    if (pp_gpu_is_legacy_stream(stream) && pp_gpu_is_idle(stream, &is_idle) == PINPOOL_OK &&
+        is_idle)
         return PINPOOL_OK;
     pinpool_fence fence;
     pinpool_status status = pinpool_fence_record(transfer->pool, stream, &fence);
@@ -300,6 +305,7 @@ pinpool_status pp_transfer_run(struct transfer *transfer, gpu_stream stream)
         pp_staging_take_events(transfer->staging, transfer->polling, stream, &steps.events);
     if (status != PINPOOL_OK)
         return status;
+    pp_profiler_begin(transfer->fill ? "pinpool: staged upload" : "pinpool: staged download");
     struct job *job = NULL;
     status = take_slices(transfer);
     if (status == PINPOOL_OK && !(job = pp_job_begin(&transfer->staging->threads, copy_grain,
@@ -310,5 +316,7 @@ pinpool_status pp_transfer_run(struct transfer *transfer, gpu_stream stream)
     else
         pp_slices_give_back(&transfer->slices, transfer->pool, stream, false);
     steps.events->taken = false;
-    return transfer->status == PINPOOL_OK ? status : FAIL(transfer->status, "%s", transfer->message);
+    pp_profiler_end();
+    return transfer->status == PINPOOL_OK ? status
+                                          : FAIL(transfer->status, "%s", transfer->message);
 }

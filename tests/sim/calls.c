@@ -134,11 +134,16 @@ CUresult sim_leave_driver(int error)
     return (CUresult)error;
 }
 
-cudaError_t sim_leave_runtime(int error)
+cudaError_t sim_keep_error(int error)
 {
     if (error && error != cudaErrorNotReady)
         last_error = (cudaError_t)error;
-    return (cudaError_t)sim_leave_driver(error);
+    return (cudaError_t)error;
+}
+
+cudaError_t sim_leave_runtime(int error)
+{
+    return sim_keep_error((int)sim_leave_driver(error));
 }
 
 /* It prints too, because a library such as cuBLAS passes on only an error of its own. */

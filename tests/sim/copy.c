@@ -86,9 +86,27 @@ static struct op copy_of(void *to, const void *from, size_t size)
     return (struct op){.kind = OP_COPY, .to = to, .from = from, .size = size};
 }
 
+/* Of the runtime's call that is going through the driver on this thread. */
+static _Thread_local void *outer_caller;
+
 int sim_copy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t stream)
 {
-    return copy(copy_of(to, from, size), kind, stream, false, NULL);
+    return copy(copy_of(to, from, size), kind, stream, false, outer_caller);
+}
+
+int sim_copy_and_wait(void *to, const void *from, size_t size, enum cudaMemcpyKind kind,
+                      cudaStream_t stream)
+{
+    return copy(copy_of(to, from, size), kind, stream, true, NULL);
+}
+
+static const char *drivers_name(enum cudaMemcpyKind kind, bool is_async)
+{
+    if (kind == cudaMemcpyHostToDevice)
+        return is_async ? "cuMemcpyHtoDAsync" : "cuMemcpyHtoD";
+    if (kind == cudaMemcpyDeviceToHost)
+        return is_async ? "cuMemcpyDtoHAsync" : "cuMemcpyDtoH";
+    return is_async ? "cuMemcpyAsync" : "cuMemcpy";
 }
 
 int sim_copy_reading_now(void *to, const void *from, size_t size, cudaStream_t stream)
@@ -102,11 +120,24 @@ int sim_copy_reading_now(void *to, const void *from, size_t size, cudaStream_t s
     return error;
 }
 
+static cudaError_t copy_async(void *to, const void *from, size_t size, enum cudaMemcpyKind kind,
+                              cudaStream_t stream)
+{
+    bool is_own = stream == cudaStreamPerThread;
+    THROUGH_DRIVER(drivers_name(kind, true), is_own, (void *, const void *, size_t, CUstream), to,
+                   from, size, is_own ? NULL : stream);
+    return sim_leave_runtime(sim_enter("cudaMemcpyAsync", true)
+                                 ? sim_copy(to, from, size, kind, stream)
+                                 : sim_refusal());
+}
+
 cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, enum cudaMemcpyKind kind,
                             cudaStream_t stream)
 {
-    void *caller = __builtin_return_address(0);
-    return RUNTIME_CALL(copy(copy_of(dst, src, count), kind, stream, false, caller));
+    outer_caller = __builtin_return_address(0);
+    cudaError_t error = copy_async(dst, src, count, kind, stream);
+    outer_caller = NULL;
+    return error;
 }
 
 cudaError_t cudaMemcpyPeerAsync(void *dst, int dstDevice, const void *src, int srcDevice,
@@ -118,7 +149,17 @@ cudaError_t cudaMemcpyPeerAsync(void *dst, int dstDevice, const void *src, int s
 
 cudaError_t cudaMemcpy(void *dst, const void *src, size_t count, enum cudaMemcpyKind kind)
 {
-    return RUNTIME_CALL(copy(copy_of(dst, src, count), kind, cudaStreamLegacy, true, NULL));
+    THROUGH_DRIVER(drivers_name(kind, false), false, (void *, const void *, size_t), dst, src,
+                   count);
+    return RUNTIME_CALL(sim_copy_and_wait(dst, src, count, kind, cudaStreamLegacy));
+}
+
+EXPORT cudaError_t cudaMemcpy_ptds(void *to, const void *from, size_t size,
+                                   enum cudaMemcpyKind kind);
+cudaError_t cudaMemcpy_ptds(void *to, const void *from, size_t size, enum cudaMemcpyKind kind)
+{
+    THROUGH_DRIVER(drivers_name(kind, false), true, (void *, const void *, size_t), to, from, size);
+    return RUNTIME_CALL(sim_copy_and_wait(to, from, size, kind, cudaStreamPerThread));
 }
 
 cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t stream)

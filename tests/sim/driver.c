@@ -1,7 +1,7 @@
 /* The driver's calls, by their symbols and through the lookup. None of them binds a context. */
 #include "internal.h"
 
-#define DRIVER_CALL(name, work) sim_leave_driver(sim_enter(name, false) ? (work) : sim_refusal())
+#include <string.h>
 
 static CUresult init(unsigned flags)
 {
@@ -269,23 +269,6 @@ static CUresult stream_synchronize(CUstream stream)
     return DRIVER_CALL("cuStreamSynchronize", sim_stream_synchronize(stream));
 }
 
-static void *pointer_of(CUdeviceptr address)
-{
-    return (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr): the driver's type */
-}
-
-static CUresult copy_to_device(CUdeviceptr to, const void *from, size_t size, CUstream stream)
-{
-    return DRIVER_CALL("cuMemcpyHtoDAsync",
-                       sim_copy(pointer_of(to), from, size, cudaMemcpyHostToDevice, stream));
-}
-
-static CUresult copy_to_host(void *to, CUdeviceptr from, size_t size, CUstream stream)
-{
-    return DRIVER_CALL("cuMemcpyDtoHAsync",
-                       sim_copy(to, pointer_of(from), size, cudaMemcpyDeviceToHost, stream));
-}
-
 /* As CUDA 12.8 declares it. The copies may run in any order, so the last goes first. */
 static int copy_each(const CUdeviceptr *to, const CUdeviceptr *from, const size_t *sizes,
                      size_t count, const int *attributes, CUstream stream)
@@ -393,8 +376,15 @@ static CUresult set_access(CUdeviceptr address, size_t size, const CUmemAccessDe
 static CUresult look_up(const char *name, void **address, int version, cuuint64_t flags,
                         CUdriverProcAddressQueryResult *result)
 {
-    (void)flags;
-    return DRIVER_CALL("cuGetProcAddress", sim_look_up(name, version, address, (int *)result));
+    CUresult error =
+        DRIVER_CALL("cuGetProcAddress", sim_look_up(name, version, address, (int *)result));
+    if (!error && flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) {
+        any_function call;
+        memcpy((void *)&call, (void *)address, sizeof call);
+        call = sim_per_thread_twin(call);
+        memcpy((void *)address, (void *)&call, sizeof call);
+    }
+    return error;
 }
 
 /* The simulator keeps no log, so it never calls back. */
@@ -411,7 +401,6 @@ static CUresult unwatch_logs(void *handle)
     return CUDA_SUCCESS;
 }
 
-/* A call's name, its symbol's suffix, the version of CUDA that brought that variant, its code. */
 #define ENTRY_POINTS(X)                                                                            \
     X("cuInit", "", 2000, init)                                                                    \
     X("cuDriverGetVersion", "", 2020, driver_version)                                              \
@@ -460,8 +449,6 @@ static CUresult unwatch_logs(void *handle)
     X("cuEventRecord", "", 2000, event_record)                                                     \
     X("cuEventQuery", "", 2000, event_query)                                                       \
     X("cuEventSynchronize", "", 2000, event_synchronize)                                           \
-    X("cuMemcpyHtoDAsync", "_v2", 3020, copy_to_device)                                            \
-    X("cuMemcpyDtoHAsync", "_v2", 3020, copy_to_host)                                              \
     X("cuMemcpyBatchAsync", "", 12080, copy_batch)                                                 \
     X("cuPointerGetAttributes", "", 7000, pointer_attributes)                                      \
     X("cuMemAddressReserve", "", 10020, address_reserve)                                           \
@@ -475,10 +462,6 @@ static CUresult unwatch_logs(void *handle)
     X("cuLogsUnregisterCallback", "", 12090, unwatch_logs)                                         \
     X("cuGetProcAddress", "_v2", 12000, look_up)
 
-#define SYMBOL(name, suffix, since, function)                                                      \
-    EXPORT __attribute__((alias(#function))) __typeof__(function) exported_##function __asm__(     \
-        name suffix);
 ENTRY_POINTS(SYMBOL)
 
-#define ROW(name, suffix, since, function) {name, since, (any_function)(function)},
 const struct entry_point sim_entry_points[] = {ENTRY_POINTS(ROW){0}};

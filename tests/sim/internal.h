@@ -42,6 +42,8 @@ bool sim_enter(const char *call, bool binds_context);
 int sim_refusal(void);
 cudaError_t sim_leave_runtime(int error);
 CUresult sim_leave_driver(int error);
+/* For cudaGetLastError. */
+cudaError_t sim_keep_error(int error);
 /* For what would crash or hang on a real GPU. */
 _Noreturn void sim_crash(const char *reason);
 void *sim_calloc(size_t size);
@@ -54,6 +56,19 @@ int sim_unsupported(void);
 /* Most runtime calls give a thread that has no context the one of its current device. */
 #define RUNTIME_CALL(work) sim_leave_runtime(sim_enter(__func__, true) ? (work) : sim_refusal())
 #define UNBOUND_CALL(work) sim_leave_runtime(sim_enter(__func__, false) ? (work) : sim_refusal())
+#define DRIVER_CALL(name, work) sim_leave_driver(sim_enter(name, false) ? (work) : sim_refusal())
+/*
+ * NVIDIA's runtime gets the driver's calls from the cuGetProcAddress of the first libcuda.so.1 on
+ * the loader's path. If that is an interposer, this returns from a runtime call by that route.
+ */
+#define THROUGH_DRIVER(name, is_per_thread, types, ...)                                            \
+    do {                                                                                           \
+        any_function found = sim_interposed(name, is_per_thread);                                  \
+        int failure = found ? (int)RUNTIME_CALL(0) : 0;                                            \
+        if (found)                                                                                 \
+            return sim_keep_error(failure ? failure                                                \
+                                          : (int)((CUresult(*) types)found)(__VA_ARGS__));         \
+    } while (0)
 #define ASSIGN(place, value) ((place) ? (*(place) = (value), 0) : (int)cudaErrorInvalidValue)
 
 /* device.c */
@@ -95,9 +110,29 @@ int sim_synchronize_device(void);
 
 /* driver.c and lookup.c */
 
+/* For lists of a call's name, its symbol's suffix, the version of CUDA that brought it, its code.
+ */
+#define SYMBOL(name, suffix, since, function)                                                      \
+    EXPORT __attribute__((alias(#function))) __typeof__(function) exported_##function __asm__(     \
+        name suffix);
+#define ROW(name, suffix, since, function) {name, since, (any_function)(function)},
+
+static inline void *pointer_of(CUdeviceptr address)
+{
+    return (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr): the driver's type */
+}
+
 extern const struct entry_point sim_entry_points[];
 /* *result, unless it is NULL, is a CUdriverProcAddressQueryResult. */
 int sim_look_up(const char *name, int version, void **address, int *result);
+/* NULL unless another library stands before this one as libcuda.so.1. */
+any_function sim_interposed(const char *name, bool is_per_thread);
+
+/* host_calls.c: the driver's copies and pinned memory. */
+
+extern const struct entry_point sim_host_calls[];
+/* The variant for per-thread default streams, or else the call itself. */
+any_function sim_per_thread_twin(any_function call);
 
 /* queue.c: a stream's work, and the thread that does it. */
 
@@ -175,6 +210,8 @@ int sim_stream_synchronize(cudaStream_t stream);
 
 int sim_copy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind,
              cudaStream_t stream);
+int sim_copy_and_wait(void *to, const void *from, size_t size, enum cudaMemcpyKind kind,
+                      cudaStream_t stream);
 int sim_copy_reading_now(void *to, const void *from, size_t size, cudaStream_t stream);
 
 /* event.c */
@@ -252,5 +289,10 @@ bool sim_is_registered(const void *address);
 /* The allocation, registration or reservation around an address; or else {0}. */
 struct sim_range sim_range_at(const void *address);
 void sim_free_all(CUcontext context);
+int sim_host_allocate(void **host, size_t size, unsigned flags);
+int sim_host_register(void *base, size_t size, unsigned flags);
+int sim_host_release(void *host, bool is_registered);
+int sim_host_flags(unsigned *flags, void *host);
+int sim_device_pointer(void **device_pointer, void *host);
 
 #endif

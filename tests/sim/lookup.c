@@ -1,6 +1,7 @@
 /* Finding the driver's calls by name. A variant that is newer than the one asked for is absent. */
 #include "internal.h"
 
+#include <dlfcn.h>
 #include <string.h>
 
 /* Gives the newest variant up to version: best, unless the table has a newer one. */
@@ -17,7 +18,33 @@ static const struct entry_point *newest(const struct entry_point *table, const c
 
 static const struct entry_point *find(const char *name, int version)
 {
-    return newest(sim_stubs, name, version, newest(sim_entry_points, name, version, NULL));
+    const struct entry_point *best = newest(sim_entry_points, name, version, NULL);
+    return newest(sim_stubs, name, version, newest(sim_host_calls, name, version, best));
+}
+
+static CUresult (*interposers_lookup)(const char *, any_function *, int, cuuint64_t, int *);
+
+static void find_interposer(void)
+{
+    void *driver = dlopen("libcuda.so.1", RTLD_LAZY);
+    void *address =
+        driver && dlsym(driver, "pinpool_sim") ? dlsym(driver, "cuGetProcAddress_v2") : NULL;
+    if (address &&
+        memcmp((void *)&address, &find("cuGetProcAddress", 12000)->function, sizeof address) != 0)
+        memcpy((void *)&interposers_lookup, (void *)&address, sizeof address);
+}
+
+any_function sim_interposed(const char *name, bool is_per_thread)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    any_function call = NULL;
+    pthread_once(&once, find_interposer);
+    if (interposers_lookup)
+        (void)interposers_lookup(name, &call, 12000,
+                                 is_per_thread ? CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM
+                                               : CU_GET_PROC_ADDRESS_LEGACY_STREAM,
+                                 NULL);
+    return call;
 }
 
 /* An absent call is a success with no address, as the header says. */

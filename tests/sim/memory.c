@@ -18,6 +18,7 @@ struct region {
     void *raw; /* NULL if it is the program's own memory, registered */
     enum cudaMemoryType type;
     CUcontext context;
+    unsigned flags;
 };
 
 struct pin_rules sim_pin_rules = {SIZE_MAX, SIZE_MAX, false};
@@ -58,7 +59,7 @@ static size_t raw_size_of(size_t size)
 static void add_region(char *base, size_t size, void *raw, enum cudaMemoryType type)
 {
     struct region *region = sim_calloc(sizeof *region);
-    *region = (struct region){regions, base, size, raw, type, sim_current()};
+    *region = (struct region){regions, base, size, raw, type, sim_current(), 0};
     regions = region;
     *usage_of(type, sim_current()) += size;
 }
@@ -108,7 +109,7 @@ static bool is_in_private_file(const void *address)
     return is_so;
 }
 
-static int enrol(void *base, size_t size, unsigned flags)
+int sim_host_register(void *base, size_t size, unsigned flags)
 {
     int error = sim_lacks("register") ? sim_unsupported() : check_call();
     if ((flags & cudaHostRegisterReadOnly) && is_in_private_file(base))
@@ -117,7 +118,7 @@ static int enrol(void *base, size_t size, unsigned flags)
         return error ? error : cudaErrorInvalidValue;
     for (const struct region *region = regions; region; region = region->next) {
         if (region->base < (char *)base + size && (char *)base < region->base + region->size)
-            return cudaErrorHostMemoryAlreadyRegistered;
+            return region->raw ? cudaErrorInvalidValue : cudaErrorHostMemoryAlreadyRegistered;
     }
     if (sim_pinned_bytes + size > sim_pin_rules.total_limit || size > sim_pin_rules.call_limit)
         return cudaErrorMemoryAllocation;
@@ -155,6 +156,27 @@ static int release(void *pointer, enum cudaMemoryType type, bool registered)
     return 0;
 }
 
+int sim_host_allocate(void **host, size_t size, unsigned flags)
+{
+    int error = allocate(host, size, cudaMemoryTypeHost);
+    if (!error && size > 0)
+        regions->flags = flags;
+    return error;
+}
+
+int sim_host_release(void *host, bool is_registered)
+{
+    return release(host, cudaMemoryTypeHost, is_registered);
+}
+
+int sim_host_flags(unsigned *flags, void *host)
+{
+    const struct region *region = region_at(host);
+    return region && region->type == cudaMemoryTypeHost
+               ? ASSIGN(flags, region->flags | cudaHostAllocMapped)
+               : cudaErrorInvalidValue;
+}
+
 enum cudaMemoryType sim_type_at(const void *address)
 {
     if (sim_node_at(address) >= 0)
@@ -184,7 +206,7 @@ void sim_free_all(CUcontext context)
     }
 }
 
-static int device_pointer_of(void **device_pointer, void *host)
+int sim_device_pointer(void **device_pointer, void *host)
 {
     const struct region *region = region_at(host);
     if (sim_node_at(host) < 0 && (!region || region->type != cudaMemoryTypeHost))
@@ -217,28 +239,38 @@ static int report_memory(size_t *available, size_t *total)
 
 cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned flags)
 {
-    (void)flags;
-    return RUNTIME_CALL(allocate(pHost, size, cudaMemoryTypeHost));
+    THROUGH_DRIVER("cuMemHostAlloc", false, (void **, size_t, unsigned), pHost, size, flags);
+    return RUNTIME_CALL(sim_host_allocate(pHost, size, flags));
 }
 
 cudaError_t cudaMallocHost(void **ptr, size_t size)
 {
-    return RUNTIME_CALL(allocate(ptr, size, cudaMemoryTypeHost));
+    THROUGH_DRIVER("cuMemHostAlloc", false, (void **, size_t, unsigned), ptr, size, 0);
+    return RUNTIME_CALL(sim_host_allocate(ptr, size, 0));
 }
 
 cudaError_t cudaFreeHost(void *ptr)
 {
-    return RUNTIME_CALL(release(ptr, cudaMemoryTypeHost, false));
+    THROUGH_DRIVER("cuMemFreeHost", false, (void *), ptr);
+    return RUNTIME_CALL(sim_host_release(ptr, false));
 }
 
 cudaError_t cudaHostRegister(void *ptr, size_t size, unsigned flags)
 {
-    return RUNTIME_CALL(enrol(ptr, size, flags));
+    THROUGH_DRIVER("cuMemHostRegister", false, (void *, size_t, unsigned), ptr, size, flags);
+    return RUNTIME_CALL(sim_host_register(ptr, size, flags));
 }
 
 cudaError_t cudaHostUnregister(void *ptr)
 {
-    return RUNTIME_CALL(release(ptr, cudaMemoryTypeHost, true));
+    THROUGH_DRIVER("cuMemHostUnregister", false, (void *), ptr);
+    return RUNTIME_CALL(sim_host_release(ptr, true));
+}
+
+cudaError_t cudaHostGetFlags(unsigned *pFlags, void *pHost)
+{
+    THROUGH_DRIVER("cuMemHostGetFlags", false, (unsigned *, void *), pFlags, pHost);
+    return RUNTIME_CALL(sim_host_flags(pFlags, pHost));
 }
 
 cudaError_t cudaMalloc(void **devPtr, size_t size)
@@ -253,8 +285,9 @@ cudaError_t cudaFree(void *devPtr)
 
 cudaError_t cudaHostGetDevicePointer(void **pDevice, void *pHost, unsigned flags)
 {
-    (void)flags;
-    return RUNTIME_CALL(device_pointer_of(pDevice, pHost));
+    THROUGH_DRIVER("cuMemHostGetDevicePointer", false, (void **, void *, unsigned), pDevice, pHost,
+                   flags);
+    return RUNTIME_CALL(sim_device_pointer(pDevice, pHost));
 }
 
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *ptr)

@@ -26,16 +26,8 @@ TWIN(cudaMemcpyAsync, (void *to, const void *from, size_t n, enum cudaMemcpyKind
 
 EXPORT cudaError_t cudaMemset_ptds(void *to, int value, size_t size);
 /* clang-format on */
-EXPORT cudaError_t cudaMemcpy_ptds(void *to, const void *from, size_t size,
-                                   enum cudaMemcpyKind kind);
 
 cudaError_t cudaMemset_ptds(void *to, int value, size_t size)
 {
     return cudaMemsetAsync(to, value, size, cudaStreamPerThread);
-}
-
-cudaError_t cudaMemcpy_ptds(void *to, const void *from, size_t size, enum cudaMemcpyKind kind)
-{
-    cudaError_t error = cudaMemcpyAsync(to, from, size, kind, cudaStreamPerThread);
-    return error ? error : cudaStreamSynchronize(cudaStreamPerThread);
 }

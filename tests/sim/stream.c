@@ -222,6 +222,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream)
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream)
 {
+    THROUGH_DRIVER("cuStreamSynchronize", false, (CUstream), stream);
     return RUNTIME_CALL(sim_stream_synchronize(stream));
 }
 

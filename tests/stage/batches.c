@@ -96,6 +96,26 @@ TEST(a_million_neighbours_take_few_calls)
     ck_assert(device_has(device, source, (size_t)3 * MILLION, NULL));
 }
 
+/* They go on another stream, which CUDA's batch call accepts. */
+TEST(many_pieces_for_the_legacy_stream_keep_its_order)
+{
+    enum { PIECES = 40 };
+    char *device = new_device_memory(PIECES * KIB);
+    char *source = memset(new_bytes(KIB, 0), 5, KIB);
+    pinpool_pool *pool = new_pool("reserve=2M");
+    for (size_t i = 0; i < PIECES; i++)
+        uploads[i] = (pinpool_copy){device + i * KIB, source, KIB - 1};
+    cudaStream_t blocking;
+    CUDA(cudaStreamCreate(&blocking));
+    stop_stream(blocking);
+    CUDA(cudaMemsetAsync(device, 1, PIECES * KIB, blocking));
+    OK(pinpool_upload_batch(pool, uploads, PIECES, 0, NULL));
+    CUDA(cudaMemsetAsync(device, 2, KIB, blocking));
+    resume_and_finish(blocking);
+    CUDA(cudaStreamDestroy(blocking));
+    ck_assert(device_bytes_are(device, KIB, 2) && device_bytes_are(device + KIB, KIB - 1, 5));
+}
+
 /* Registered memory stands in for device memory, whose allocations a test cannot place. */
 SIM_TEST(neighbours_in_two_allocations_get_a_copy_each)
 {

@@ -14,7 +14,7 @@ static const struct {
     bool is_download;
     bool has_interrupt;
 } waits[] = {
-    {MIB, MIB, false, false},   /* for the earlier one's copy stream */
+    {MIB, MIB, false, false},   /* for the earlier upload */
     {0, 8 * MIB, false, false}, /* for a slice */
     {0, MIB, true, false},
     {0, MIB, false, true},

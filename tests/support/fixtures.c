@@ -133,7 +133,8 @@ void *new_device_memory(size_t size)
 bool all_bytes_are(const void *memory, size_t size, int value)
 {
     const unsigned char *bytes = memory;
-    return bytes[0] == (unsigned char)value && memcmp(bytes, bytes + 1, size - 1) == 0;
+    return size == 0 ||
+           (bytes[0] == (unsigned char)value && memcmp(bytes, bytes + 1, size - 1) == 0);
 }
 
 bool device_bytes_are(const void *device_memory, size_t size, int value)

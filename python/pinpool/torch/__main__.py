@@ -5,11 +5,14 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from pinpool._run import become_run
+
 _USAGE = """\
-Usage: python -m pinpool.torch [--report] SCRIPT [ARGUMENT]...
-       python -m pinpool.torch [--report] -m MODULE [ARGUMENT]...
-Runs a program as Python does, with its DataLoaders on pinpool's fast path.
-  --report  at the end, say what each loader did, and what was pinned"""
+Usage: python -m pinpool.torch [--report] [--no-copies] SCRIPT [ARGUMENT]...
+       python -m pinpool.torch [--report] [--no-copies] -m MODULE [ARGUMENT]...
+Runs a program as Python does, with its large copies and its DataLoaders on pinpool's fast path.
+  --report     at the end, say where the time in CUDA went, and what each loader did
+  --no-copies  leave .to() and .cpu() of ordinary memory to CUDA"""
 
 
 def _refuse(why: str) -> NoReturn:
@@ -27,7 +30,7 @@ def _pythons_options() -> list[str]:
 
 
 def _main() -> NoReturn:
-    arguments, environment = sys.argv[1:], dict(os.environ)
+    arguments, options = sys.argv[1:], []
     # torch.distributed.launch puts the script's --local-rank first.
     ranks = []
     while arguments and arguments[0].startswith("-") and arguments[0][:2] not in ("-", "-m", "-c"):
@@ -39,8 +42,8 @@ def _main() -> NoReturn:
             break
         if option.startswith(("--local-rank=", "--local_rank=")):
             ranks.append(option)
-        elif option == "--report":
-            environment["PINPOOL_TORCH_REPORT"] = str(os.getpid())
+        elif option in ("--report", "--no-copies"):
+            options.append(option)
         else:
             _refuse(f"there is no option {option}; Python's own go before -m")
     if not arguments:
@@ -48,10 +51,10 @@ def _main() -> NoReturn:
     if sys.flags.ignore_environment or sys.flags.no_site:
         _refuse("it cannot work under Python's -E, -I or -S; call patch_dataloader() instead")
     startup = str(Path(__file__).absolute().parent / "_launcher/startup")
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.getenv("PYTHONPATH")]))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.getenv("PYTHONPATH")]))
     named = 2 if arguments[0] in ("-m", "-c") else 1
     command = [sys.executable, *_pythons_options(), *arguments[:named], *ranks, *arguments[named:]]
-    os.execve(sys.executable, command, environment)
+    become_run([*options, "--", *command])
 
 
 _main()

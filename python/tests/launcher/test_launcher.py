@@ -117,7 +117,7 @@ def test_a_wrong_command_names_the_cause(run, arguments, cause):
 
 def test_the_report_comes_after_a_failure_too(run):
     status, _, said = run("1 / 0", *LAUNCHER, "--report", "package")
-    assert status == 1 and said.index("ZeroDivisionError") < said.index("never imported")
+    assert status == 1 and said.index("ZeroDivisionError") < said.index("copied nothing")
 
 
 @pytest.mark.installed
@@ -164,7 +164,7 @@ FAST = "DataLoader of Rows, 1 worker: 4 batches (4.0 MiB) on the fast path"
 def test_an_unchanged_script_takes_the_fast_path_however_workers_start(run):
     status, _, said = run(TRAINING, *LAUNCHER, "--report", "my script.py", "spawn", "forkserver")
     assert (status, said.count(FAST), said.count("pinpool's report")) == (0, 2, 1), said
-    assert "DataLoader of Rows, 0 workers: left alone: pin_memory=False" in said
+    assert "DataLoader of Rows, 0 workers: left alone: no workers, and nothing to pin" in said
     assert "Own of Rows, 0 workers: left alone: it has an iterator of its own" in said
     assert "MiB at the peak" in said and said.count("left alone") == 2
 
@@ -183,3 +183,39 @@ def test_each_of_torchruns_ranks_reports(run):
     command = [*TORCHRUN, *LAUNCHER, "--report", "my script.py", "fork"]
     status, _, said = run(TRAINING, *command, **LOOPBACK)
     assert (status, said.count(FAST)) == (0, 2) and "report of rank 1" in said, said
+
+
+COPYING = """
+    import torch
+    made = torch.arange(2 << 20, dtype=torch.int32)
+    on_gpu = made.to("cuda")
+    assert torch.equal(on_gpu.cpu(), made) and on_gpu[7].item() == 7
+"""
+STAGED = ("Staged to the GPU: 1 call, 8.0 MiB", "Staged to the host: 1 call, 8.0 MiB")
+
+
+@pytest.mark.installed
+@pytest.mark.parametrize(
+    "command", [[*LAUNCHER, "--report"], ["-m", "pinpool", "run", "--report", sys.executable]]
+)
+def test_plain_copies_are_staged_and_reported_once(run, command):
+    status, _, said = run(COPYING, *command, "my script.py")
+    assert (status, *map(said.count, ("pinpool's report", *STAGED))) == (0, 1, 1, 1), said
+    assert "Waited for the GPU" in said
+
+
+def test_no_copies_leaves_the_driver_alone(run):
+    script = "import os; print('$PLATFORM' in os.environ['LD_LIBRARY_PATH'])"
+    assert run(script, *LAUNCHER, "my script.py")[:2] == (0, "True\n")
+    assert run(script, *LAUNCHER, "--no-copies", "my script.py")[:2] == (0, "False\n")
+
+
+def test_a_bad_option_stops_the_script_with_its_cause(run):
+    status, printed, said = run("print(1)", *LAUNCHER, "my script.py", PINPOOL_CONF="max_pined=1G")
+    assert (status, printed) == (125, "") and '"max_pined" is not a key' in said
+
+
+def test_pinpool_run_hands_on_nothing_of_its_pythons(run):
+    command = ["sh", "-c", "grep SigIgn /proc/self/status; echo ${LC_CTYPE-unset}; exit 3"]
+    plain = subprocess.run(command, capture_output=True, text=True, env={"PATH": os.defpath})
+    assert run("", "-m", "pinpool", "run", *command, LANG="C") == (3, plain.stdout, "")

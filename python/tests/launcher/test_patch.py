@@ -92,14 +92,22 @@ def test_an_error_is_the_stock_loaders():
 
 @pytest.mark.parametrize(
     ("kind", "pins", "why"),
-    [(data.DataLoader, False, "pin_memory=False"), (OwnIterator, True, "iterator of its own")],
+    [(data.DataLoader, False, "nothing to pin"), (OwnIterator, True, "iterator of its own")],
 )
 def test_the_report_says_why_a_loader_was_left_alone(kind, pins, why):
-    loader = kind(range(3), num_workers=1, pin_memory=pins)
+    loader = kind(range(3), num_workers=int(pins), pin_memory=pins)
     with patch_dataloader() as patch:
         assert [batch.is_pinned() for batch in loader] == [pins] * 3
     lines = [line for line in patch.report().splitlines() if f"{kind.__name__} of range" in line]
     assert fast_batches_of(loader) == 0 and any(why in line for line in lines)
+
+
+def test_a_loader_that_does_not_pin_takes_the_fast_path_and_stays_unpinned():
+    loader = data.DataLoader(torch.arange(1 << 20).view(4, -1), num_workers=2)
+    with patch_dataloader():
+        batches = list(loader)
+    assert fast_batches_of(loader) == 4 and not any(batch.is_pinned() for batch in batches)
+    assert torch.equal(torch.cat(batches).flatten(), torch.arange(1 << 20))
 
 
 def test_the_last_undo_leaves_the_class_as_it_was():

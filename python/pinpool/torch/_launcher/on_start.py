@@ -10,7 +10,7 @@ import os
 import sys
 
 _PACKAGE = os.path.realpath(os.path.join(os.path.dirname(__file__), "../.."))
-_REPORTER = os.environ.get("PINPOOL_TORCH_REPORT")  # the launched process's id, with --report
+_REPORTER = os.environ.get("PINPOOL_RUN_REPORT")  # the launched process's id, with --report
 
 
 def _patch_if_ours() -> None:
@@ -32,13 +32,10 @@ def _await_torch() -> None:
 
 
 def _print_report() -> None:
-    """Other processes report only if they have a loader."""
-    if str(os.getpid()) != _REPORTER:
-        return
-    if report := sys.modules.get("pinpool.torch._launcher.report"):
+    """In other processes with no loader, and with no PyTorch, "pinpool run" reports by itself."""
+    report = sys.modules.get("pinpool.torch._launcher.report")
+    if report and str(os.getpid()) == _REPORTER:
         report.print_text()
-    else:
-        print("pinpool's report: PyTorch was never imported", file=sys.stderr)
 
 
 if __name__ == "pinpool_on_start":  # and not when a tool imports every module

@@ -67,10 +67,10 @@ class Patch:
 
 
 def patch_dataloader() -> Patch:
-    """Puts every DataLoader that pins on the fast path, from its next iterator on.
+    """Puts every DataLoader that pins or has workers on the fast path, from its next iterator on.
 
     That includes subclasses and torchdata's. It calls install(), does not initialize CUDA, and
-    returns the Patch that undoes it. With no shim the loaders warn, and stay as they are.
+    returns the Patch that undoes it. With no shim those that pin warn, and stay as they are.
 
     >>> with pinpool.torch.patch_dataloader() as patch: trainer.train()
     """
@@ -143,10 +143,10 @@ def _noting_creation(backend: LoaderBackend) -> Callable[..., None]:
 def _why_left_alone(backend: LoaderBackend, hook: Any, loader: Any) -> str | None:
     if _overrides(backend, loader, ITERATOR_HOOK) or not is_stock_function(backend, hook):
         return _OWN_ITERATOR
-    if not loader.pin_memory:
-        return "pin_memory=False"
     if data.get_worker_info():
         return "it runs in another loader's worker"
+    if not loader.pin_memory:  # asking for a GPU would keep forked workers from using one
+        return None if loader.num_workers else "no workers, and nothing to pin"
     if not torch.cuda.is_available():
         return "PyTorch sees no CUDA GPU"
     if _why_not_installed:
@@ -161,4 +161,5 @@ def _fast_iterator(backend: LoaderBackend, hook: Any, loader: Any) -> Any:
     if why := _why_left_alone(backend, hook, loader):
         state_of(loader).counters.why_stock = why
         return None
-    return iterators.start(backend, loader, lambda _: Destination(None, pins=True))
+    pins = bool(loader.pin_memory)
+    return iterators.start(backend, loader, lambda _: Destination(None, pins=pins))

@@ -1,5 +1,6 @@
 """What this process's loaders did, in words."""
 
+import ctypes
 import os
 import sys
 from collections import Counter
@@ -29,7 +30,7 @@ def _mebibytes(size: int) -> str:
 
 
 def _add(loader: Any, counters: Counters) -> None:
-    is_launchers_child = os.getenv("PINPOOL_TORCH_REPORT") not in (None, str(os.getpid()))
+    is_launchers_child = os.getenv("PINPOOL_RUN_REPORT") not in (None, str(os.getpid()))
     if is_launchers_child and not _loaders:
         Finalize(None, print_text, exitpriority=0)  # multiprocessing's children skip atexit
     if len(_loaders) < _MAX_LOADERS:
@@ -80,9 +81,18 @@ def text() -> str:
     )
 
 
+def _copies() -> str:
+    """What "pinpool run" would print at the exit, and then does not."""
+    if not (take := getattr(ctypes.CDLL(None), "pinpool_take_report", None)):
+        return ""
+    take.restype = ctypes.c_char_p
+    return os.fsdecode(take() or b"")
+
+
 def print_text() -> None:
     """One write keeps the ranks' lines apart."""
     whose = f"rank {os.environ['RANK']}" if "RANK" in os.environ else f"process {os.getpid()}"
-    lines = [f"pinpool's report of {whose}:", *(f"  {line}" for line in text().splitlines())]
+    parts = (_copies() + text()).splitlines()
+    lines = [f"pinpool's report of {whose}:", *(f"  {line}" for line in parts)]
     if sys.__stderr__:
         sys.__stderr__.write("\n".join(lines) + "\n")

@@ -1,0 +1,118 @@
+"""Copies of every size: CUDA's own, the staged calls, and an unchanged program under pinpool run.
+
+Usage: copies.py PROGRAM LIBPINPOOL PINPOOL, where PROGRAM is built from copies.c.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from judging import finish, judge
+
+PROGRAM, LIBRARY, PINPOOL = sys.argv[1:]
+STOCK, UNCHANGED = "CUDA", "pinpool run"
+MOVERS = {
+    STOCK: [PROGRAM, "cuda"],
+    "staged calls": [PROGRAM, LIBRARY],
+    UNCHANGED: [PINPOOL, "run", PROGRAM, "cuda"],
+}
+# By direction and KiB.
+MUSTS = {
+    "up": {1024: 2, 4096: 3, 16384: 3.5, 65536: 3.5},
+    "down": {1024: 1.8, 4096: 2.4, 16384: 2.8, 65536: 2.8},
+}
+SHARES_OF_PINNED = {1024: 0.6, 4096: 0.8, 16384: 0.95, 65536: 0.95}
+
+Rows = dict[tuple[str, str, int], tuple[float, float]]
+
+
+def measure(mover: str, *groups: str, cpus: int = 0, **variables: str) -> Rows:
+    """Gives a rate and a CPU time for each row."""
+    some = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cpus]))
+    command = [*(["taskset", "-c", some] if cpus else []), *MOVERS[mover], *groups]
+    lines = subprocess.check_output(command, text=True, env=os.environ | variables).splitlines()
+    return {
+        (name, way, int(size)): (float(rate), float(cost))
+        for name, way, size, rate, cost in map(str.split, lines)
+    }
+
+
+def compare(title: str, ours: Rows, stock: Rows, name: str) -> Iterator[tuple[str, int, float]]:
+    for (row, way, size), (rate, _) in ours.items():
+        if row == name:
+            theirs = stock[row, way, size][0]
+            print(f"  {title}, {way} {size / 1024:g} MiB: {rate:.1f} GB/s against {theirs:.1f}")
+            yield way, size, rate / theirs
+
+
+def judge_both(ratio: float, must: float, goal: float) -> None:
+    judge(f"times CUDA, {must}", ratio, ratio >= must)
+    judge(f"times CUDA, {goal}", ratio, ratio >= goal, is_goal=True)
+
+
+def on_an_idle_host(mover: str, ours: Rows, stock: Rows) -> None:
+    for way, size, ratio in compare(mover, ours, stock, "sizes"):
+        judge(f"times CUDA, {MUSTS[way][size]}", ratio, ratio >= MUSTS[way][size])
+        rate, cost = ours["sizes", way, size]
+        share, goal = rate / stock["pinned", way, size][0], SHARES_OF_PINNED[size]
+        judge(f"of a pinned copy, {goal}", share, share >= goal, is_goal=True)
+        cost /= stock["sizes", way, size][1]
+        judge("times CUDA's CPU time, 2", cost, cost <= 2)
+    idle = ours["idle", "up", 0][1] - stock["idle", "up", 0][1]
+    judge("processors that an idle engine takes, 0.005", idle, idle <= 0.005)
+    for _, size, ratio in compare(f"{mover}, fresh", ours, stock, "fresh"):
+        if size == 32 * 1024:
+            judge_both(ratio, 6, 20)
+    for way, size, ratio in compare(f"{mover}, 4 callers", ours, stock, "callers"):
+        judge("times CUDA, 2", ratio, ratio >= 2)
+        share = ours["callers", way, size][0] / stock["pinned", way, 65536][0]
+        judge("of the pinned rate, 0.9", share, share >= 0.9, is_goal=True)
+
+
+def when_crowded(title: str, cpus: int = 0) -> None:
+    figures = {mover: measure(mover, "sizes", cpus=cpus) for mover in MOVERS}
+    stock = figures.pop(STOCK)
+    for mover, ours in figures.items():
+        ratios = [ratio for *_, ratio in compare(f"{mover}, {title}", ours, stock, "sizes")]
+        judge_both(min(ratios), 0.9, 1.5)
+
+
+@contextmanager
+def every_core_busy() -> Iterator[None]:
+    busy = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in os.sched_getaffinity(0)]
+    try:
+        yield
+    finally:
+        for process in busy:
+            process.kill()
+            process.wait()
+
+
+def main() -> None:
+    groups = ("sizes", "fresh", "callers")
+    stock = measure(STOCK, *groups, "pinned", "break-even")
+    on_an_idle_host("staged calls", measure("staged calls", *groups), stock)
+    unchanged = measure(UNCHANGED, *groups, "calls")
+    on_an_idle_host(UNCHANGED, unchanged, stock)
+    for row, must in ((("small", "up", 0), 50), (("large-pinned", "up", 1024), 200)):
+        more = unchanged[row][0]
+        judge(f"ns more for a {row[0]} copy that is passed on, {must}", more, more <= must)
+    everything = measure("staged calls", "break-even", PINPOOL_CONF="min_staged=0")
+    for name in ("cold", "cached"):
+        list(compare(f"min_staged=0, {name}", everything, stock, name))
+    pins = [
+        float(subprocess.check_output([*command, PROGRAM, "cuda", "pin"]).split()[3])
+        for command in ([], [PINPOOL, "run", "--allocations"])
+    ]
+    print(f"  --allocations, pinning 8 GiB: {pins[1]:.1f} GB/s against {pins[0]:.1f}")
+    judge("times CUDA, 6", pins[1] / pins[0], pins[1] / pins[0] >= 6)
+    when_crowded("on 2 cores", cpus=2)
+    with every_core_busy():
+        when_crowded("beside a busy process on every core")
+    finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,161 @@
+/* Programs whose lives are awkward for an interposer. Usage: cases NAME  Each checks its own bytes.
+ */
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+#include <dlfcn.h>
+#include <pinpool.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define SIZE ((size_t)5 << 20)
+#define CHECK(condition) ((condition) ? (void)0 : fail(#condition))
+
+static void fail(const char *condition)
+{
+    (void)fprintf(stderr, "not so: %s\n", condition);
+    _exit(1);
+}
+
+static void *round_trip(void *unused)
+{
+    char *source = malloc(SIZE), *target = malloc(SIZE), *device;
+    CHECK(source && target && !cudaMalloc((void **)&device, SIZE));
+    for (size_t i = 0; i < SIZE; i++)
+        source[i] = (char)(i % 251);
+    CHECK(!cudaMemcpy(device, source, SIZE, cudaMemcpyHostToDevice));
+    CHECK(!cudaMemcpy(target, device, SIZE, cudaMemcpyDeviceToHost));
+    CHECK(memcmp(source, target, SIZE) == 0 && !cudaFree(device));
+    free(source);
+    free(target);
+    return unused;
+}
+
+static void copies(void)
+{
+    round_trip(NULL);
+}
+
+static void in_child(void (*work)(void))
+{
+    int status;
+    pid_t child = fork();
+    if (child == 0) {
+        work();
+        exit(0);
+    }
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+static void copy_after_fork(void)
+{
+    static char host[SIZE];
+    CHECK(cudaMemcpy(host, host, SIZE, cudaMemcpyHostToDevice) != cudaSuccess);
+}
+
+static void forks(void)
+{
+    in_child(copies);
+    copies();
+    in_child(copy_after_fork);
+    copies();
+}
+
+static void *copy_for_ever(void *device)
+{
+    static char host[SIZE];
+    while (cudaMemcpy(device, host, SIZE, cudaMemcpyHostToDevice) == cudaSuccess) {
+    }
+    return NULL;
+}
+
+static void exits_under_copies(void)
+{
+    void *device;
+    pthread_t thread;
+    CHECK(!cudaMalloc(&device, SIZE));
+    CHECK(!pthread_create(&thread, NULL, copy_for_ever, device) && !pthread_detach(thread));
+    copies();
+}
+
+static void threads(void)
+{
+    pthread_t all[4];
+    for (size_t i = 0; i < 4; i++)
+        CHECK(!pthread_create(&all[i], NULL, round_trip, NULL));
+    for (size_t i = 0; i < 4; i++)
+        CHECK(!pthread_join(all[i], NULL));
+}
+
+static void *driver_call(const char *name)
+{
+    void *call = dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name);
+    CHECK(call);
+    return call;
+}
+
+/* More than the interposer has room for at once, and no primary context. */
+static void contexts(void)
+{
+    CUresult (*init)(unsigned), (*create)(CUcontext *, unsigned, CUdevice), (*destroy)(CUcontext);
+    CUresult (*get_state)(CUdevice, unsigned *, int *);
+    *(void **)&init = driver_call("cuInit");
+    *(void **)&create = driver_call("cuCtxCreate_v2");
+    *(void **)&destroy = driver_call("cuCtxDestroy_v2");
+    *(void **)&get_state = driver_call("cuDevicePrimaryCtxGetState");
+    CUcontext outer, inner;
+    CHECK(!init(0) && !create(&outer, 0, 0));
+    for (int i = 0; i < (dlsym(RTLD_DEFAULT, "pinpool_sim") ? 70 : 2); i++) {
+        void *left;
+        CHECK(!create(&inner, 0, 0) && !cudaMallocHost(&left, SIZE));
+        copies();
+        CHECK(!destroy(inner));
+    }
+    copies();
+    unsigned flags;
+    int is_active;
+    CHECK(!destroy(outer) && !get_state(0, &flags, &is_active) && !is_active);
+}
+
+static void own_pool(void)
+{
+    pinpool_pool *pool;
+    pinpool_stats stats;
+    void *block;
+    copies();
+    CHECK(!pinpool_default("max_pinned=8M", &pool) && !pinpool_alloc(pool, SIZE, &block));
+    copies();
+    CHECK(!pinpool_get_stats(pool, &stats, sizeof stats) && stats.total_blocks == 1);
+    CHECK(!pinpool_free(block) && !pinpool_shutdown());
+    copies();
+}
+
+static void waits(void)
+{
+    static char item[8];
+    void *device;
+    CHECK(!cudaMalloc(&device, sizeof item));
+    CHECK(!cudaMemcpyAsync(item, device, sizeof item, cudaMemcpyDeviceToHost, NULL));
+    CHECK(!cudaStreamSynchronize(NULL));
+}
+
+int main(int argc, char **argv)
+{
+    static const struct {
+        const char *name;
+        void (*run)(void);
+    } cases[] = {{"copies", copies},   {"forks", forks},       {"exits", exits_under_copies},
+                 {"threads", threads}, {"contexts", contexts}, {"own-pool", own_pool},
+                 {"waits", waits}};
+    for (size_t i = 0; argc == 2 && i < sizeof cases / sizeof *cases; i++) {
+        if (strcmp(argv[1], cases[i].name) == 0) {
+            cases[i].run();
+            return 0;
+        }
+    }
+    return 2;
+}
