@@ -19,7 +19,7 @@ check_PROGRAMS =
 
 include src/local.am
 include src/cli.am
-include src/interpose/local.am
+include src/interpose.am
 include src/install.am
 include man/local.am
 include bench/local.am

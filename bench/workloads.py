@@ -4,6 +4,7 @@ For each name on standard input, it prints that work's seconds, a sum of its res
 process's peak resident memory.
 """
 
+import ctypes
 import gc
 import io
 import json
@@ -78,7 +79,9 @@ def to_cuda() -> Outcome:
 
 
 def to_cpu() -> Outcome:
+    """Into fresh memory, as at a first call. Otherwise malloc may have kept the last round's."""
     model = on_gpu()
+    ctypes.CDLL(None).malloc_trim(0)
     seconds, kept = timed(lambda: [each.detach().cpu() for each in model.parameters()])
     return seconds, sum_of(kept)
 

@@ -79,27 +79,32 @@ def build_libraries(folder: Path, scratch: Path) -> None:
         shared = ["-shared", f"-Wl,-soname,{soname},-z,nodelete,--enable-new-dtags", *versions]
         return build(output, *shared, *arguments, "-ldl")
 
-    # The interposer has its own copy of the library, which reaches the driver in another way.
-    finding = [src / "gpu/driver.c", src / "gpu/found_runtime.c"]
-    common = {file for file in src.glob("*/*.c") if file.parent.name not in CLIENTS} - {*finding}
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-        outputs = {file: scratch / f"{file.parent.name}-{file.stem}.o" for file in sorted(common)}
-        objects = [*threads.map(lambda file: build(outputs[file], "-c", file), outputs)]
+    core = sorted(file for file in src.glob("*/*.c") if file.parent.name not in CLIENTS)
+    reporter = src / "interpose/report.c"
+    # The interposer has its own copy of the library, which needs no runtime.
+    hooks = sorted({*core, *src.glob("interpose/*.c")} - {reporter, src / "gpu/found_runtime.c"})
+
+    def objects(files: list[Path], macro: str) -> list[Path]:
+        def compile_one(file: Path) -> Path:
+            output = scratch / f"{macro}-{file.parent.name}-{file.stem}.o"
+            return build(output, f"-D{macro}", "-c", file)
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+            return [*threads.map(compile_one, files)]
+
     beneath.mkdir(parents=True, exist_ok=True)
     scripts = [src / "pinpool.map", HERE / "native/private.map"]
-    library = link(folder / SONAME, SONAME, scripts, "-DPINPOOL_FIND_RUNTIME", *finding, *objects)
+    library = link(folder / SONAME, SONAME, scripts, *objects(core, "PINPOOL_FIND_RUNTIME"))
     command = [HERE / "run_main.c", src / "cli/run.c", src / "cli/run_folder.c"]
     build(folder / "run", *command, library, "-Wl,-rpath,$ORIGIN", "-ldl")
 
-    reporter = src / "interpose/report.c"
     link(beneath / REPORTER, REPORTER, [], "-fno-sanitize=all", reporter)
     empty = link(scratch / "empty", "libpinpool-driver.so", [], "-w", "-x", "c", os.devnull)
     link(
         beneath / "libpinpool-interposer.so",
         "libcuda.so.1",
         [src / "interpose/interposer.map"],
-        *sorted({*src.glob("interpose/*.c"), finding[0]} - {reporter}),
-        *objects,
+        *objects(hooks, "PINPOOL_INTERPOSER"),
         "-Wl,-Bsymbolic,-rpath," + ":".join(f"$ORIGIN/driver-{number}" for number in range(4)),
         "-Wl,--no-as-needed",
         empty,

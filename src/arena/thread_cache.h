@@ -77,7 +77,7 @@ void pp_caches_enter_child(void);
 extern _Thread_local struct recent_cache {
     uint64_t serial;
     struct thread_cache *cache;
-} pp_recent_cache __attribute__((visibility("hidden"), tls_model("initial-exec")));
+} pp_recent_cache __attribute__((visibility("hidden"))) FAST_TLS;
 
 /* If so, it is pp_recent_cache.cache. Never true of a set inherited through fork. */
 static inline bool caches_mine_is_recent(const struct cache_set *set)

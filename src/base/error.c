@@ -16,7 +16,7 @@ static _Thread_local struct {
     const void *unknown_pointer;
     char *message;
     bool failed;
-} last __attribute__((tls_model("initial-exec")));
+} last FAST_TLS;
 
 static pthread_key_t thread_exit_key;
 static bool have_key;

@@ -5,10 +5,12 @@
 #include "base/host.h"
 #include "base/util.h"
 
+#include <errno.h>
 #include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/vfs.h>
 
@@ -166,23 +168,51 @@ pinpool_status pp_mappings_check_forks(const char *memory, size_t size)
                 "MADV_DONTFORK, or register them as read-only");
 }
 
-/* New mappings have low addresses, and come early in the file. */
-bool pp_mappings_find_anonymous(uintptr_t address, uintptr_t *start, uintptr_t *end)
+/* Linux 6.11's struct procmap_query, which older headers lack. */
+struct map_query {
+    uint64_t size, query_flags, address;
+    uint64_t start, end, flags, page_size, offset, inode;
+    uint32_t unused[8];
+};
+
+#define MAP_QUERY _IOWR('f', 17, struct map_query)
+enum { QUERIED_READABLE = 1, QUERIED_SHARED = 8 };
+
+struct mapped_range pp_mappings_find(uintptr_t address)
 {
+    struct mapped_range found = {0};
     FILE *maps = fopen("/proc/self/maps", "re");
     if (!maps)
-        return false;
-    struct area area = {0};
+        return found;
+    struct map_query query = {sizeof query, .address = address};
     char *line = NULL;
-    for (size_t capacity = 0; area.end <= address && getline(&line, &capacity, maps) > 0;)
-        area = read_area(line);
-    bool is_found =
-        area.start <= address && address < area.end && area.rights[3] == 'p' && !area.file;
-    *start = area.start;
-    *end = area.end;
+    if (ioctl(fileno(maps), MAP_QUERY, &query) == 0) {
+        found = (struct mapped_range){query.start, query.end,
+                                      !query.inode && !(query.flags & QUERIED_SHARED),
+                                      query.flags & QUERIED_READABLE};
+    } else if (errno != ENOENT) {
+        for (size_t capacity = 0; found.end <= address && getline(&line, &capacity, maps) > 0;) {
+            struct area area = read_area(line);
+            found = (struct mapped_range){area.start, area.end, area.rights[3] == 'p' && !area.file,
+                                          area.rights[0] == 'r'};
+        }
+    }
     free(line);
     (void)fclose(maps);
-    return is_found;
+    return found.start <= address && address < found.end ? found : (struct mapped_range){0};
+}
+
+static void count_line(char *line, void *count)
+{
+    (void)line;
+    ++*(size_t *)count;
+}
+
+size_t pp_mappings_count(void)
+{
+    size_t count = 0;
+    pp_read_lines(count_line, &count, "/proc/self/maps");
+    return count;
 }
 
 size_t pp_mappings_resident_bytes(char *pages, size_t size, size_t page_size)

@@ -19,8 +19,17 @@ pinpool_status pp_mappings_plan_pin(const char *memory, size_t size, bool for_wr
                                     struct pin_plan *plan);
 /* UNSUPPORTED, with the remedy, if a fork could part the CPU's pages from the GPU's. */
 pinpool_status pp_mappings_check_forks(const char *memory, size_t size);
-/* The bounds of the mapping around an address. False unless it is private and anonymous. */
-bool pp_mappings_find_anonymous(uintptr_t address, uintptr_t *start, uintptr_t *end);
+
+struct mapped_range {
+    uintptr_t start;
+    uintptr_t end;
+    bool is_anonymous; /* and private */
+    bool is_readable;
+};
+
+/* The mapping around an address, or {0}. Before Linux 6.11 that may take a millisecond. */
+struct mapped_range pp_mappings_find(uintptr_t address);
+size_t pp_mappings_count(void);
 /* Of whole pages. */
 size_t pp_mappings_resident_bytes(char *pages, size_t size, size_t page_size);
 

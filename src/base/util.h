@@ -23,6 +23,13 @@
 #define NOINLINE __attribute__((noinline))
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 
+/* Static room for such variables can run out, and then dlopen fails. The driver's must not. */
+#ifdef PINPOOL_INTERPOSER
+#define FAST_TLS
+#else
+#define FAST_TLS __attribute__((tls_model("initial-exec")))
+#endif
+
 #define ARRAY_LENGTH(array) (sizeof(array) / sizeof((array)[0]))
 #define CONTAINER_OF(pointer, type, member)                                                        \
     ((type *)(void *)((char *)(pointer)-offsetof(type, member)))

@@ -13,6 +13,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 /*
@@ -36,27 +37,30 @@ static const char *const usual_drivers[] = {
  */
 static const char *const platforms[] = {"x86_64", "haswell", "xeon_phi", "aarch64"};
 
-static bool is_own_group(gid_t id)
+/* With an access list, the group's bits are those of the users in it too. */
+static bool is_own_group(const char *path, gid_t id)
 {
     const struct passwd *user = getpwuid(geteuid());
     const struct group *group = user && user->pw_gid == id ? getgrgid(id) : NULL;
-    return group && strcmp(group->gr_name, user->pw_name) == 0;
+    return group && strcmp(group->gr_name, user->pw_name) == 0 && !*group->gr_mem &&
+           getxattr(path, "system.posix_acl_access", NULL, 0) < 0;
 }
 
-/* In a sticky folder, others cannot replace what is ours. The last one must keep them out wholly.
+/* In a sticky folder, others cannot replace what is ours.
  */
-static bool is_safe(const char *path)
+static bool is_safe(const char *path, bool may_be_sticky)
 {
     char part[PATH_MAX];
     (void)snprintf(part, sizeof part, "%s", path);
-    for (bool is_last = true;; is_last = false) {
+    for (;; may_be_sticky = true) {
         struct stat facts;
         if (stat(*part ? part : "/", &facts) != 0 ||
             (facts.st_uid != geteuid() && facts.st_uid != 0))
             return false;
         bool is_open =
-            (facts.st_mode & S_IWOTH) || ((facts.st_mode & S_IWGRP) && !is_own_group(facts.st_gid));
-        if (is_open && (is_last || !(facts.st_mode & S_ISVTX)))
+            (facts.st_mode & S_IWOTH) ||
+            ((facts.st_mode & S_IWGRP) && !is_own_group(*part ? part : "/", facts.st_gid));
+        if (is_open && !(may_be_sticky && (facts.st_mode & S_ISVTX)))
             return false;
         if (!*part)
             return true;
@@ -64,19 +68,19 @@ static bool is_safe(const char *path)
     }
 }
 
-/* Makes base/below/pinpool/run, and gives its real path in place. */
-static bool make_place(const char *base, const char *below, char place[PATH_MAX])
+/* Makes a folder and its parents, but none inside another user's. Gives its real path in place. */
+static bool make_place(char *path, char place[PATH_MAX]) /* NOLINT(misc-no-recursion) */
 {
-    const char *const steps[] = {"", below, "/pinpool", "/run"};
-    char path[PATH_MAX] = "";
-    if (!base || *base != '/' || strlen(base) > PATH_MAX / 2)
-        return false;
-    for (size_t i = 0, length = (size_t)sprintf(path, "%s", base); i < 4; i++) {
-        length += (size_t)sprintf(path + length, "%s", steps[i]);
+    char *slash = strrchr(path, '/');
+    if (!realpath(path, place) && slash != path) {
+        *slash = '\0';
+        bool has_parent = make_place(path, place);
+        *slash = '/';
+        if (!has_parent)
+            return false;
         (void)mkdir(path, 0700);
     }
-    /* LD_LIBRARY_PATH has no way to quote these. */
-    return realpath(path, place) && !strpbrk(place, ":;$") && is_safe(place);
+    return realpath(path, place) && is_safe(place, true);
 }
 
 /* Each step may be repeated, so several commands can start at once. */
@@ -141,19 +145,27 @@ static uint64_t add_to_hash(uint64_t hash, const char *text)
 static char *make_in(const char *base, const char *below, const char *interposer,
                      const char *driver)
 {
+    char wanted[PATH_MAX];
     char path[PATH_MAX];
     char name[17];
-    char *entry = NULL;
-    DIR *place = make_place(base, below, path) ? opendir(path) : NULL;
+    if (!base || *base != '/' || strlen(base) > PATH_MAX / 2)
+        return NULL;
+    (void)sprintf(wanted, "%s%s/pinpool/run", base, below);
+    /* LD_LIBRARY_PATH has no way to quote these. */
+    DIR *place = make_place(wanted, path) && is_safe(path, false) && !strpbrk(path, ":;$")
+                     ? opendir(path)
+                     : NULL;
     if (!place)
         return NULL;
-    (void)sprintf(
-        name, "%016llx",
-        (unsigned long long)add_to_hash(add_to_hash(0xcbf29ce484222325, interposer), driver));
+    uint64_t hash = add_to_hash(add_to_hash(0xcbf29ce484222325, interposer), driver);
+    (void)sprintf(name, "%016llx", (unsigned long long)hash);
     if (mkdirat(dirfd(place), name, 0700) == 0)
         remove_stale_folders(place);
     int folder = openat(dirfd(place), name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    if (folder < 0 || !fill(folder, interposer, driver) ||
+    struct stat facts;
+    char *entry = NULL;
+    if (folder < 0 || fstat(folder, &facts) != 0 || facts.st_uid != geteuid() ||
+        (facts.st_mode & (S_IWGRP | S_IWOTH)) || !fill(folder, interposer, driver) ||
         asprintf(&entry, "%s/%s/$PLATFORM", path, name) < 0)
         entry = NULL;
     if (folder >= 0)

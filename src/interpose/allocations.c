@@ -5,6 +5,7 @@
 #include "interpose/settings.h"
 
 #include <pinpool/compat.h>
+#include <pinpool/lazy.h>
 
 /* What the driver gives its smallest allocations. */
 enum { ALIGNMENT = 512 };
@@ -46,6 +47,7 @@ static bool serve(void **host, size_t size, unsigned flags)
         (void)pinpool_free(base);
         return false;
     }
+    (void)pinpool_lazy_adopt(base, PINPOOL_LAZY_RECORD_AT_ONCE); /* for forked children */
     *host = base;
     return true;
 }
@@ -83,22 +85,57 @@ CUresult hook_MemHostRegister_v2(void *host, size_t size, unsigned flags)
                : count_pin(false, size, begun, real.MemHostRegister_v2(host, size, flags));
 }
 
-/* pinpool_free_host keeps CUDA's wait, refuses a second free, and passes CUDA's own memory on. */
+/* Only a free waits as a free does. Synchronizing the context would ruin an open capture. */
+static CUresult wait_in(CUcontext context)
+{
+    CUresult result = real.CtxPushCurrent_v2(context);
+    if (result != CUDA_SUCCESS)
+        return result;
+    void *small;
+    result = real.MemHostAlloc(&small, SMALL_BYTES, 0);
+    if (result == CUDA_SUCCESS)
+        result = real.MemFreeHost(small);
+    (void)real.CtxPopCurrent_v2(&context);
+    return result;
+}
+
+/* Other contexts may use the block too. One that has failed copies nothing more. */
+static CUresult wait_for_uses(CUcontext owner, CUcontext current)
+{
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    int count = 0;
+    (void)real.ThreadExchangeStreamCaptureMode(&mode);
+    (void)real.DeviceGetCount(&count);
+    CUresult result = wait_in(owner);
+    for (int device = -1; device < count; device++) {
+        CUcontext other = device < 0 ? current : live_primary_context(device);
+        if (other && other != owner && (device < 0 || other != current))
+            (void)wait_in(other);
+    }
+    (void)real.ThreadExchangeStreamCaptureMode(&mode);
+    return result;
+}
+
 CUresult hook_MemFreeHost(void *host)
 {
-    CUcontext context;
-    if (!has_served || real.CtxGetCurrent(&context) != CUDA_SUCCESS)
+    CUcontext current;
+    if (!has_served || real.CtxGetCurrent(&current) != CUDA_SUCCESS)
         return real.MemFreeHost(host);
-    drop_ended_pools();
     pinpool_block block;
+    unsigned flags;
+    drop_ended_pools();
+    if (!find_block(host, &block)) /* this refuses a second free, and passes CUDA's own memory on */
+        return (CUresult)pinpool_free_host(host);
+    CUcontext owner = block.base == host ? find_note(&block, false, &flags) : NULL;
+    CUresult result = owner ? wait_for_uses(owner, current) : CUDA_ERROR_INVALID_VALUE;
+    if (result != CUDA_SUCCESS || !find_note(&block, true, &flags))
+        return result;
+    (void)pinpool_lazy_free(host, NULL, 0);
     pinpool_stats stats;
-    bool is_block =
-        find_block(host, &block) && block.base == host && find_note(&block, true, &(unsigned){0});
-    CUresult result = (CUresult)pinpool_free_host(host);
-    if (is_block && pinpool_get_stats(block.pool, &stats, sizeof stats) == PINPOOL_OK &&
+    if (pinpool_get_stats(block.pool, &stats, sizeof stats) == PINPOOL_OK &&
         stats.cached_bytes > MAX_IDLE_BYTES)
         (void)pinpool_trim(block.pool, stats.pinned_bytes - stats.cached_bytes + MAX_IDLE_BYTES);
-    return result;
+    return CUDA_SUCCESS;
 }
 
 /* The driver would unpin the block's whole chunk. */

@@ -1,5 +1,6 @@
 #include "interpose/contexts.h"
 
+#include <pinpool/lazy.h>
 #include <pinpool/stage.h>
 #include <pthread.h>
 #include <search.h>
@@ -19,7 +20,8 @@ static struct context_entry {
     CUcontext context;
     bool is_primary; /* only such a handle may be asked about after its end */
     pinpool_pool *pool;
-    void *notes; /* a tree */
+    void *notes;  /* a tree */
+    void *anchor; /* while CUDA has one small allocation, another costs it microseconds */
 } entries[MAX_CONTEXTS];
 
 /* Guards changes to the entries. A forked child never takes it, since it has no context or block.
@@ -43,7 +45,7 @@ static struct context_entry *find_entry(uint64_t key)
 
 static void free_noted(void *note)
 {
-    (void)pinpool_free(((struct note *)note)->base);
+    (void)pinpool_lazy_free(((struct note *)note)->base, NULL, 0);
     free(note);
 }
 
@@ -85,6 +87,7 @@ static struct context_entry *add_entry(uint64_t key)
         return NULL;
     entry->is_primary = entry->context == live_primary_context(device);
     entry->notes = NULL;
+    entry->anchor = NULL;
     (void)pinpool_create_stand_in(&entry->pool);
     entry->key = key;
     return entry;
@@ -118,6 +121,20 @@ CUresult hook_CtxDestroy_v2(CUcontext context)
     return real.CtxDestroy_v2(context);
 }
 
+#define ENDING_HOOK(name)                                                                          \
+    CUresult hook_##name(CUdevice device)                                                          \
+    {                                                                                              \
+        CUresult result = real.name(device);                                                       \
+        if (result == CUDA_SUCCESS)                                                                \
+            drop_ended_pools();                                                                    \
+        return result;                                                                             \
+    }
+
+ENDING_HOOK(DevicePrimaryCtxRelease)
+ENDING_HOOK(DevicePrimaryCtxRelease_v2)
+ENDING_HOOK(DevicePrimaryCtxReset)
+ENDING_HOOK(DevicePrimaryCtxReset_v2)
+
 static int compare_notes(const void *a, const void *b)
 {
     uintptr_t first = (uintptr_t)((const struct note *)a)->base;
@@ -126,11 +143,11 @@ static int compare_notes(const void *a, const void *b)
 }
 
 /* Needs the lock. */
-static void **notes_of(const pinpool_block *block)
+static struct context_entry *entry_of(const pinpool_block *block)
 {
     for (struct context_entry *entry = entries; entry < entries + MAX_CONTEXTS; entry++) {
         if (entry->key && entry->pool == block->pool)
-            return &entry->notes;
+            return entry;
     }
     return NULL;
 }
@@ -142,24 +159,29 @@ bool note_block(const pinpool_block *block, unsigned flags)
         return false;
     *note = (struct note){block->base, flags};
     pthread_mutex_lock(&lock);
-    bool is_noted = tsearch(note, notes_of(block), compare_notes);
+    struct context_entry *entry = entry_of(block);
+    bool is_noted = entry && tsearch(note, &entry->notes, compare_notes);
+    if (is_noted && !entry->anchor)
+        (void)real.MemHostAlloc(&entry->anchor, SMALL_BYTES, 0);
     pthread_mutex_unlock(&lock);
     if (!is_noted)
         free(note);
     return is_noted;
 }
 
-bool find_note(const pinpool_block *block, bool forgets, unsigned *flags)
+CUcontext find_note(const pinpool_block *block, bool forgets, unsigned *flags)
 {
     pthread_mutex_lock(&lock);
-    void **notes = notes_of(block);
+    struct context_entry *entry = entry_of(block);
+    void **notes = entry ? &entry->notes : NULL;
     struct note **found = tfind(&(struct note){.base = block->base}, notes, compare_notes);
     struct note *note = found ? *found : NULL;
+    CUcontext context = entry && note ? entry->context : NULL;
     *flags = note ? note->flags : 0;
     if (note && forgets) {
         (void)tdelete(note, notes, compare_notes);
         free(note);
     }
     pthread_mutex_unlock(&lock);
-    return found;
+    return context;
 }

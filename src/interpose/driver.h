@@ -33,6 +33,10 @@
     X(GetProcAddress_v2, const char *name, void **address, int version, cuuint64_t flags,          \
       CUdriverProcAddressQueryResult *found)                                                       \
     X(CtxDestroy_v2, CUcontext context)                                                            \
+    X(DevicePrimaryCtxRelease, CUdevice device)                                                    \
+    X(DevicePrimaryCtxRelease_v2, CUdevice device)                                                 \
+    X(DevicePrimaryCtxReset, CUdevice device)                                                      \
+    X(DevicePrimaryCtxReset_v2, CUdevice device)                                                   \
     X(CtxSynchronize, void)                                                                        \
     X(CtxSynchronize_v2, CUcontext context)                                                        \
     X(StreamSynchronize, CUstream stream)                                                          \
@@ -55,7 +59,10 @@
     X(CtxGetId, CUcontext context, unsigned long long *id)                                         \
     X(DevicePrimaryCtxGetState, CUdevice device, unsigned *flags, int *is_active)                  \
     X(DevicePrimaryCtxRetain, CUcontext *context, CUdevice device)                                 \
-    X(DevicePrimaryCtxRelease_v2, CUdevice device)                                                 \
+    X(CtxPushCurrent_v2, CUcontext context)                                                        \
+    X(CtxPopCurrent_v2, CUcontext *context)                                                        \
+    X(DeviceGetCount, int *count)                                                                  \
+    X(ThreadExchangeStreamCaptureMode, CUstreamCaptureMode *mode)                                  \
     X(DriverGetVersion, int *version)                                                              \
     X(GetErrorString, CUresult error, const char **text)
 

@@ -10,6 +10,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 /* Of the elapsed time. Less than this is not worth a user's attention. */
@@ -17,6 +18,7 @@
 
 static double started;
 static bool is_taken;
+static struct stat first_stderr;
 
 static double seconds_now(void)
 {
@@ -34,6 +36,7 @@ static void begin(void)
 __attribute__((constructor)) static void start(void)
 {
     begin();
+    (void)fstat(STDERR_FILENO, &first_stderr);
     (void)pthread_atfork(NULL, NULL, begin);
 }
 
@@ -89,7 +92,7 @@ static void print_counts(FILE *text, const struct counts *counts, double elapsed
 }
 
 struct libraries {
-    const char *driver; /* one that was not loaded as the interposer's */
+    const char *driver; /* one that is not the interposer */
     const char *names[8];
     size_t count;
 };
@@ -163,11 +166,19 @@ const char *pinpool_take_report(void)
     return has_lines ? lines : NULL;
 }
 
+/* A program that has closed it may have a file of its own under that number. */
+static bool has_first_stderr(void)
+{
+    struct stat now;
+    return fstat(STDERR_FILENO, &now) == 0 && now.st_dev == first_stderr.st_dev &&
+           now.st_ino == first_stderr.st_ino;
+}
+
 /* One write keeps the ranks' lines apart. */
 __attribute__((destructor)) static void print_report(void)
 {
     static char whole[2 * 8192];
-    const char *line = pinpool_take_report();
+    const char *line = has_first_stderr() ? pinpool_take_report() : NULL;
     FILE *text = line ? fmemopen(whole, sizeof whole, "w") : NULL;
     if (!text)
         return;

@@ -67,41 +67,58 @@ static enum huge_pages systems_setting(void)
     return known;
 }
 
+/* Advised mappings do not join their neighbours, and Linux allows a process 65,530 by default. */
+static bool may_advise(void)
+{
+    static _Atomic unsigned times;
+    if (pp_clock_now() < small_pages_until)
+        return false;
+    if (++times % 2048 != 0 || pp_mappings_count() < 16384)
+        return true;
+    times--;
+    small_pages_until = pp_clock_now() + 60 * SECOND;
+    return false;
+}
+
 /*
  * Advice outlasts the copy. It would make later, sparse use of the memory take whole huge pages,
- * and it splits the mapping, which mremap then refuses. So afterwards the whole mapping gets the
- * opposite advice, which under this setting is as good as none, and joins the parts again.
+ * and it splits the mapping, which mremap then refuses. None takes it back, so afterwards the whole
+ * mapping gets the opposite advice: under this setting it faults as before, and its parts join.
+ * This may shorten the round, to the mapping's end.
  */
 static void ask_for_huge_pages(struct round *round)
 {
-    struct range huge = {round_up(round->pages.start, GRANULE_BYTES),
-                         round_down(round->pages.end, GRANULE_BYTES)};
-    struct range before;
-    struct range after;
+    struct range *pages = &round->pages;
+    struct range huge = {round_up(pages->start + 1, GRANULE_BYTES),
+                         round_down(pages->end, GRANULE_BYTES)};
     if (systems_setting() == ALWAYS)
-        round->huge = huge;
-    if (systems_setting() != ON_ADVICE || huge.start + GRANULE_BYTES >= huge.end ||
-        pp_clock_now() < small_pages_until ||
-        !pp_mappings_find_anonymous(huge.start, &before.start, &before.end) ||
-        before.end < huge.end)
+        round->huge = (struct range){round_up(pages->start, GRANULE_BYTES), huge.end};
+    if (systems_setting() != ON_ADVICE || huge.start >= huge.end || !may_advise())
+        return;
+    struct mapped_range mapping = pp_mappings_find(pages->start);
+    pages->end = mapping.end ? min_size(pages->end, mapping.end) : pages->end;
+    huge.end = round_down(pages->end, GRANULE_BYTES);
+    if (!mapping.is_anonymous || huge.start >= huge.end)
         return;
     /* Parts join only if the mapping had a page before it was split. */
-    uintptr_t edge = round->pages.start < huge.start ? huge.start - 1 : round->pages.end - 1;
-    advise((struct range){round_down(edge, (size_t)getpagesize()), edge + 1}, MADV_POPULATE_WRITE);
+    advise((struct range){pages->start, pages->start + 1}, MADV_POPULATE_WRITE);
     advise(huge, MADV_HUGEPAGE);
     round->huge = huge;
-    bool had_advice = (before.start < huge.start || huge.end < before.end) &&
-                      pp_mappings_find_anonymous(huge.start, &after.start, &after.end) &&
-                      after.start == before.start && after.end == before.end;
-    if (!had_advice)
-        round->advised = before;
+    if (pp_mappings_find(huge.start).start != huge.start)
+        return; /* it was not split, so the program has given that advice itself */
+    /* Address space that is reserved behind the mapping may become part of it later. */
+    struct mapped_range next = pp_mappings_find(mapping.end);
+    round->advised = (struct range){
+        mapping.start, next.is_anonymous && !next.is_readable ? next.end : mapping.end};
 }
 
-static void populate(struct thread_pool *threads, unsigned helpers, struct range pages)
+/* Gives how far it got. */
+static uintptr_t populate(struct thread_pool *threads, unsigned helpers, struct range pages)
 {
     struct round round = {.pages = pages};
-    size_t count = (pages.end - 1) / ITEM_BYTES - pages.start / ITEM_BYTES + 1;
     ask_for_huge_pages(&round);
+    pages = round.pages;
+    size_t count = (pages.end - 1) / ITEM_BYTES - pages.start / ITEM_BYTES + 1;
     int64_t started = pp_clock_now();
     struct job *job = pp_job_begin(threads, populate_item, &round, helpers);
     if (job)
@@ -110,8 +127,10 @@ static void populate(struct thread_pool *threads, unsigned helpers, struct range
     /* On a fragmented host the kernel compacts memory first. Small pages take 1 ns a byte at most.
      */
     int64_t now = pp_clock_now();
-    if (round.huge.end > 0 && (size_t)(now - started) > 2 * (pages.end - pages.start))
+    if (round.huge.end > 0 &&
+        (size_t)(now - started) > 2 * (pages.end - pages.start) + 4 * MILLISECOND)
         small_pages_until = now + 16 * (now - started);
+    return pages.end;
 }
 
 void pp_populate_if_fresh(struct thread_pool *threads, unsigned helpers, char *target, size_t size)
@@ -123,8 +142,8 @@ void pp_populate_if_fresh(struct thread_pool *threads, unsigned helpers, char *t
     if (pp_mappings_resident_bytes(middle + padding_to(middle, page), page, page) > 0)
         return;
     uintptr_t end = round_up((uintptr_t)target + size, page);
-    for (uintptr_t start = round_down((uintptr_t)target, page), next; start < end; start = next) {
-        next = min_size(round_down(start, GRANULE_BYTES) + ROUND_BYTES, end);
-        populate(threads, helpers, (struct range){start, next});
+    for (uintptr_t start = round_down((uintptr_t)target, page); start < end;) {
+        uintptr_t limit = round_down(start, GRANULE_BYTES) + ROUND_BYTES;
+        start = populate(threads, helpers, (struct range){start, min_size(limit, end)});
     }
 }

@@ -2,6 +2,9 @@
 
 #include <stdlib.h>
 
+/* Smaller slices spend most of their time in CUDA's calls. */
+#define FAST_SLICE (256 * KIB)
+
 static _Thread_local bool is_taking_slices;
 
 /* Once live blocks have overdrawn the share, a transfer need not squeeze in under it. */
@@ -29,7 +32,8 @@ static size_t slice_size_for(size_t bytes, size_t most)
 static pinpool_status take_one(struct slices *slices, pinpool_pool *pool, size_t bytes,
                                int64_t timeout_ms)
 {
-    size_t size = min_size(slices->size, round_up(bytes - slices->count * slices->size, PAGE_BYTES));
+    size_t size =
+        min_size(slices->size, round_up(bytes - slices->count * slices->size, PAGE_BYTES));
     struct request request = {&pool->budget, REQUEST_SLICE, shape_of(size, 0),
                               .timeout_ms = timeout_ms};
     pinpool_status status = pp_request_run(&request);
@@ -42,18 +46,24 @@ static pinpool_status take_one(struct slices *slices, pinpool_pool *pool, size_t
 
 /* It leaves as much of the budget as it takes, so one whose stream is stuck never takes it all. */
 pinpool_status pp_slices_take(struct slices *slices, pinpool_pool *pool, size_t bytes,
-                              int64_t timeout_ms)
+                              bool is_optional)
 {
     if (is_taking_slices)
         return FAIL(PINPOOL_ERR_BUSY, "a staged copy on this thread is waiting at the budget, so "
                                       "its interrupt check or signal handler cannot stage another");
     is_taking_slices = true;
     size_t share = unused_budget(pool) / 2;
-    size_t most = min_size(max_size(share, 512 * KIB), whole_budget(pool) / 2) / SLICES_PER_THREAD;
+    size_t most =
+        min_size(max_size(share, SLICES_PER_THREAD * FAST_SLICE), whole_budget(pool) / 2) /
+        SLICES_PER_THREAD;
     slices->size = slice_size_for(bytes, min_size(most, pool->settings.stage_slice));
-    pinpool_status status;
-    while ((status = take_one(slices, pool, bytes, timeout_ms)) == PINPOOL_ERR_BUDGET &&
-           slices->size > PAGE_BYTES)
+    size_t least = is_optional
+                       ? slice_size_for(bytes, min_size(FAST_SLICE, pool->settings.stage_slice))
+                       : PAGE_BYTES;
+    pinpool_status status = PINPOOL_ERR_BUDGET;
+    while (slices->size >= least &&
+           (status = take_one(slices, pool, bytes, is_optional ? 0 : PINPOOL_WAIT_DEFAULT)) ==
+               PINPOOL_ERR_BUDGET)
         slices->size /= 2;
     size_t count = min_size(max_size(share / slices->size, SLICES_PER_THREAD),
                             (size_t)pool->settings.stage_threads * SLICES_PER_THREAD);

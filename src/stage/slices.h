@@ -26,9 +26,12 @@ static inline char *ring_at(const struct slices *slices, size_t offset)
     return slices->bases[offset / slices->size % slices->count] + offset % slices->size;
 }
 
-/* For so many bytes. Waits at most for the first: with fewer slices, a transfer is merely slower. */
+/*
+ * For so many bytes. Waits only for the first: with fewer slices, a transfer is merely slower. An
+ * optional one does not wait, and refuses slices so small that CUDA's own copy would be faster.
+ */
 pinpool_status pp_slices_take(struct slices *slices, pinpool_pool *pool, size_t bytes,
-                              int64_t timeout_ms);
+                              bool is_optional);
 /* Two slices of ordinary memory. Giving those back waits for the stream. */
 pinpool_status pp_slices_take_ordinary(struct slices *slices, size_t bytes);
 /* Gives them back: behind the stream's copies, or at once. There may be none. */

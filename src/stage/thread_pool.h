@@ -19,7 +19,7 @@
 #include <pthread.h>
 
 /* How far allowed items may run ahead of the first unfinished one. */
-enum { JOB_WINDOW = 512 };
+enum { JOB_WINDOW = 1024 };
 
 /* Reused, and freed only with its pool. Its numbers only grow, so a late helper claims nothing. */
 struct job {

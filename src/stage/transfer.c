@@ -6,7 +6,7 @@
 
 #include <stdio.h>
 
-#define GRAIN (64 * KIB)
+#define GRAIN (32 * KIB)
 /* A disk wants larger reads. */
 #define MAX_FILE_GRAIN MIB
 /* The bus moves this much in the time that a CUDA call takes. */
@@ -132,8 +132,9 @@ static bool send(struct steps *steps, size_t ready)
     size_t end = transfer->arrived;
     size_t sent = steps->sent;
     size_t most = min_size(transfer->slices.size - sent % transfer->slices.size, less(end, sent));
-    size_t wanted = max_size(round_down(min_size(sent, less(end, sent)) / 2, MIN_STEP), MIN_STEP);
-    wanted = min_size(wanted, most);
+    size_t wanted =
+        round_down(min_size(transfer->fill ? sent / 2 : sent, less(end, sent) / 2), MIN_STEP);
+    wanted = min_size(max_size(wanted, MIN_STEP), most);
     if (wanted == 0 || ready < sent + wanted ||
         steps->newest - steps->oldest == MAX_STEPS_IN_FLIGHT)
         return false;
@@ -185,7 +186,7 @@ static void drive(struct steps *steps, struct job *job)
             return;
         size_t usable = steps->completed + (transfer->fill ? ring : 0);
         pp_job_allow(job, (usable >= end ? end + transfer->grain - 1 : usable) / transfer->grain);
-        if (send(steps, transfer->fill ? copied : copied + ring) || retire(steps) ||
+        if (retire(steps) || send(steps, transfer->fill ? copied : copied + ring) ||
             pp_job_work(job)) {
             idle.backoff.started = 0;
             continue;
@@ -268,7 +269,7 @@ static void run_steps(struct steps *steps, struct job *job)
 static pinpool_status take_slices(struct transfer *transfer)
 {
     pinpool_status status = pp_slices_take(&transfer->slices, transfer->pool, transfer->pieces.size,
-                                           transfer->stands_in ? 0 : PINPOOL_WAIT_DEFAULT);
+                                           transfer->stands_in);
     return transfer->is_batch && (status == PINPOOL_ERR_BUDGET || status == PINPOOL_ERR_NO_MEMORY)
                ? pp_slices_take_ordinary(&transfer->slices, transfer->pieces.size)
                : status;

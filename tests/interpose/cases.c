@@ -3,12 +3,14 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pinpool.h>
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -134,6 +136,58 @@ static void own_pool(void)
     copies();
 }
 
+static void nap(void *unused)
+{
+    (void)unused;
+    usleep(100000);
+}
+
+static void frees_in_another_context(void)
+{
+    CUresult (*create)(CUcontext *, unsigned, CUdevice), (*destroy)(CUcontext);
+    *(void **)&create = driver_call("cuCtxCreate_v2");
+    *(void **)&destroy = driver_call("cuCtxDestroy_v2");
+    char *block, *device, last = 0;
+    CUcontext other;
+    CHECK(!cudaMalloc((void **)&device, SIZE) && !cudaMallocHost((void **)&block, SIZE));
+    CHECK(!cudaLaunchHostFunc(NULL, nap, NULL));
+    CHECK(!cudaMemcpyAsync(device, memset(block, 1, SIZE), SIZE, cudaMemcpyHostToDevice, NULL));
+    CHECK(!create(&other, 0, 0) && !cudaFreeHost(block) && !destroy(other));
+    CHECK(!cudaMallocHost((void **)&block, SIZE));
+    memset(block, 2, SIZE);
+    CHECK(!cudaMemcpy(&last, device + SIZE - 1, 1, cudaMemcpyDeviceToHost) && last == 1);
+}
+
+static void frees_under_a_child(void)
+{
+    char *block;
+    int ends[2], status;
+    CHECK(!cudaMallocHost((void **)&block, SIZE) && !pipe(ends));
+    memset(block, 1, SIZE);
+    pid_t child = fork();
+    if (child == 0)
+        _exit(read(ends[0], &status, 1) != 1 || block[SIZE - 1] != 1);
+    CHECK(!cudaFreeHost(block) && !cudaMallocHost((void **)&block, SIZE));
+    memset(block, 2, SIZE);
+    CHECK(write(ends[1], "", 1) == 1 && waitpid(child, &status, 0) == child && status == 0);
+}
+
+static void resets(void)
+{
+    void *block;
+    CHECK(!cudaMallocHost(&block, SIZE) && !cudaDeviceReset());
+    CHECK(msync(block, SIZE, MS_ASYNC) != 0); /* it is unmapped */
+    CHECK(cudaFreeHost(block) == cudaErrorInvalidValue);
+    copies();
+}
+
+static void reopens_standard_error(void)
+{
+    copies();
+    CHECK(!close(STDERR_FILENO) && creat("data", 0600) == STDERR_FILENO);
+    CHECK(write(STDERR_FILENO, "mine", 4) == 4);
+}
+
 static void waits(void)
 {
     static char item[8];
@@ -148,9 +202,17 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         void (*run)(void);
-    } cases[] = {{"copies", copies},   {"forks", forks},       {"exits", exits_under_copies},
-                 {"threads", threads}, {"contexts", contexts}, {"own-pool", own_pool},
-                 {"waits", waits}};
+    } cases[] = {{"copies", copies},
+                 {"forks", forks},
+                 {"exits", exits_under_copies},
+                 {"threads", threads},
+                 {"contexts", contexts},
+                 {"own-pool", own_pool},
+                 {"waits", waits},
+                 {"other-context", frees_in_another_context},
+                 {"child", frees_under_a_child},
+                 {"resets", resets},
+                 {"reopens", reopens_standard_error}};
     for (size_t i = 0; argc == 2 && i < sizeof cases / sizeof *cases; i++) {
         if (strcmp(argv[1], cases[i].name) == 0) {
             cases[i].run();

@@ -118,6 +118,11 @@ int sim_release(int ordinal)
     return --context->references == 0 && !context->held_by_runtime ? deactivate(context) : 0;
 }
 
+int sim_reset(int ordinal)
+{
+    return sim_device(ordinal) ? deactivate(sim_device(ordinal)) : cudaErrorInvalidDevice;
+}
+
 int sim_push(CUcontext context)
 {
     if (!context || depth == MAX_PUSHED)
@@ -201,7 +206,8 @@ cudaError_t cudaDeviceSynchronize(void)
 /* Ending a context took 64 ms on an H100. */
 cudaError_t cudaDeviceReset(void)
 {
-    cudaError_t error = UNBOUND_CALL(deactivate(sim_device(current_ordinal())));
+    THROUGH_DRIVER("cuDevicePrimaryCtxReset", false, (CUdevice), current_ordinal());
+    cudaError_t error = UNBOUND_CALL(sim_reset(current_ordinal()));
     nanosleep(&(struct timespec){.tv_nsec = 30000000}, NULL);
     return error;
 }

@@ -57,6 +57,11 @@ static CUresult primary_release(CUdevice device)
     return DRIVER_CALL("cuDevicePrimaryCtxRelease", sim_release(device));
 }
 
+static CUresult primary_reset(CUdevice device)
+{
+    return DRIVER_CALL("cuDevicePrimaryCtxReset", sim_reset(device));
+}
+
 static CUresult context_current(CUcontext *context)
 {
     return DRIVER_CALL("cuCtxGetCurrent", ASSIGN(context, sim_current_handle()));
@@ -412,6 +417,7 @@ static CUresult unwatch_logs(void *handle)
     X("cuDevicePrimaryCtxGetState", "", 7000, primary_state)                                       \
     X("cuDevicePrimaryCtxRetain", "", 7000, primary_retain)                                        \
     X("cuDevicePrimaryCtxRelease", "_v2", 11000, primary_release)                                  \
+    X("cuDevicePrimaryCtxReset", "_v2", 11000, primary_reset)                                      \
     X("cuCtxCreate", "_v2", 3020, context_create)                                                  \
     X("cuCtxCreate", "_v3", 11040, context_create_v3)                                              \
     X("cuCtxCreate", "_v4", 12050, context_create_v4)                                              \

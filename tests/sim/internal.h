@@ -104,6 +104,7 @@ int sim_context_id(CUcontext context, unsigned long long *id);
 void sim_bind_context(void);
 int sim_retain(int ordinal, CUcontext *context);
 int sim_release(int ordinal);
+int sim_reset(int ordinal);
 int sim_push(CUcontext context);
 int sim_pop(CUcontext *context);
 int sim_synchronize_device(void);

@@ -1,4 +1,5 @@
 /* Downloads into memory that was never touched. */
+#include "base/files.h"
 #include "base/mappings.h"
 #include "stage/support.h"
 
@@ -62,6 +63,42 @@ TEST_EACH_WITH(NO_SANITIZER, the_mapping_can_still_grow, ranges)
     download(ranges[_i][0], ranges[_i][1]);
     char *grown = mremap(room, ROOM, 2 * ROOM, MREMAP_MAYMOVE);
     ck_assert(grown != MAP_FAILED && memcmp(grown + ranges[_i][0], expected, ranges[_i][1]) == 0);
+}
+
+TEST_WITH(NO_SANITIZER, a_mapping_that_is_opened_bit_by_bit_can_still_grow)
+{
+    map_room();
+    REQUIRE(mprotect(room + ROOM / 2, ROOM / 2, PROT_NONE) == 0);
+    download(77, 9 * MIB);
+    REQUIRE(mprotect(room + ROOM / 2, ROOM / 2, PROT_READ | PROT_WRITE) == 0);
+    ck_assert(mremap(room, ROOM, 2 * ROOM, MREMAP_MAYMOVE) != MAP_FAILED);
+}
+
+static void note_advice(char *line, void *has_advice)
+{
+    static bool is_room;
+    if (*line < 'A' || *line > 'Z')
+        is_room = strtoull(line, NULL, 16) == (uintptr_t)room;
+    *(bool *)has_advice |= is_room && strstr(line, "VmFlags:") && strstr(line, " hg");
+}
+
+TEST(the_programs_own_advice_stays)
+{
+    map_room();
+    room += padding_to(room + 1, 2 * MIB) + 1;
+    (void)madvise(room, 8 * MIB, MADV_HUGEPAGE);
+    bool had_advice = false, has_advice = false;
+    pp_read_lines(note_advice, &had_advice, "/proc/self/smaps");
+    download(0, 8 * MIB);
+    pp_read_lines(note_advice, &has_advice, "/proc/self/smaps");
+    ck_assert(has_advice == had_advice);
+}
+
+TEST(a_target_may_span_mappings)
+{
+    map_room();
+    REQUIRE(madvise(room + 5 * MIB, 11 * MIB, MADV_DONTFORK) == 0);
+    download(MIB + 1, 30 * MIB);
 }
 
 static void open_page(int number, siginfo_t *fault, void *unused)

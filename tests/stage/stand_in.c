@@ -102,6 +102,12 @@ TEST(it_never_waits_at_the_budget)
     expect_declined(outcome, PINPOOL_DECLINED_NO_ROOM);
 }
 
+TEST(it_declines_a_ring_so_small_that_cuda_would_be_faster)
+{
+    set_up("max_pinned=64K");
+    expect_declined(try_copy(device, host, SIZE, 0), PINPOOL_DECLINED_NO_ROOM);
+}
+
 static void *try_with_no_context(void *unused)
 {
     REQUIRE(try_copy(device, host, SIZE, 0) == PINPOOL_DECLINED_OTHER);
