@@ -18,7 +18,7 @@ from workloads import on_gpu
 import pinpool.torch
 
 MIB, GIB = 1 << 20, 1 << 30
-LENGTHS = (1000, 1700, 1300, 2048)
+LENGTHS = (500, 850, 650, 1024)
 
 Race = Callable[..., dict[str, list[float]]]
 
@@ -119,7 +119,6 @@ def first_steps() -> list[float]:
 
 
 def bench_activations() -> None:
-    """It takes about three minutes, most of them PyTorch's pinning."""
     print(f"activations: the first steps of save_on_cpu(pin_memory=True), on {LENGTHS} tokens")
     with contenders() as race:
         figures = race(first_steps)

@@ -2,9 +2,11 @@
 
 import json
 import os
+import select
 import subprocess
 import sys
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -47,40 +49,73 @@ def start(contender: str) -> "subprocess.Popen[str]":
     )
 
 
-def ask(name: str, *processes: "subprocess.Popen[str]") -> list[float]:
-    """They work at once. Gives the last one's figures."""
-    for process in processes:
-        print(name, file=process.stdin, flush=True)
-    answers = [json.loads(each.stdout.readline()) for each in processes if each.stdout]
-    if failures := [answer for answer in answers if isinstance(answer, str)]:
-        raise RuntimeError(failures[0])
-    return list(answers[-1])
+def answer_of(process: "subprocess.Popen[str]") -> list[float]:
+    assert process.stdout
+    answer = json.loads(process.stdout.readline())
+    if isinstance(answer, str):
+        raise RuntimeError(answer)
+    return list(answer)
 
 
-def race(
-    name: str, processes: Mapping[str, "subprocess.Popen[str]"], must: float, goal: float
-) -> None:
-    ask(name, *processes.values())  # imports, and making the model
-    figures = medians({who: partial(ask, name, process) for who, process in processes.items()})
+def host_memory() -> int:
+    """In KiB. A process's own figure would miss the batches that wait in shared memory."""
+    lines = map(str.split, Path("/proc/meminfo").read_text().splitlines())
+    return sum(int(words[1]) for words in lines if words[0] in ("AnonPages:", "Shmem:"))
+
+
+class Contender:
+    """Only one works at a time, so the host's changes of memory in its turn are its own."""
+
+    def __init__(self, process: "subprocess.Popen[str]") -> None:
+        self.process = process
+        self.resident = 0  # KiB
+
+    def take_turn(self, name: str) -> list[float]:
+        """Gives the seconds, the result's sum, the peak of its memory, and its main process's."""
+        before = peak = host_memory()
+        print(name, file=self.process.stdin, flush=True)
+        while not select.select([self.process.stdout], [], [], 0.01)[0]:
+            peak = max(peak, host_memory())
+        seconds, result, own = answer_of(self.process)
+        after = host_memory()
+        most = self.resident + max(peak, after) - before
+        self.resident += after - before
+        return [seconds, result, most, own]
+
+
+def race(name: str, contenders: Mapping[str, Contender], must: float, goal: float) -> None:
+    if goal:  # their imports and models, at once
+        for each in contenders.values():
+            print(name, file=each.process.stdin, flush=True)
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(answer_of, [each.process for each in contenders.values()]))
+    figures = medians({who: partial(each.take_turn, name) for who, each in contenders.items()})
     print(f"{name}: " + ", ".join(f"{who} {row[0]:.4f} s" for who, row in figures.items()))
-    (ours, result, resident), (stock, stock_result, stock_resident) = figures[OURS], figures[STOCK]
-    judge("difference of the results, 0", result - stock_result, result == stock_result)
-    judge(f"times plain Python, {must}", stock / ours, stock / ours >= must)
+    ours, stock = figures[OURS], figures[STOCK]
+    judge("difference of the results, 0", ours[1] - stock[1], ours[1] == stock[1])
+    speed = stock[0] / ours[0]
+    judge(f"times plain Python, {must}", speed, speed >= must)
     if goal:
-        judge(f"times plain Python, {goal}", stock / ours, stock / ours >= goal, is_goal=True)
-        headline(name, "s", ours, stock)
+        judge(f"times plain Python, {goal}", speed, speed >= goal, is_goal=True)
+        headline(name, "s", ours[0], stock[0])
     else:
-        resident /= stock_resident
-        judge("times the resident memory, 1.05", resident, resident <= 1.05)
+        memory = ours[2] / stock[2]
+        judge("times the resident memory, 1.05", memory, memory <= 1.05)
+        print(f"    the main process's own peak: {ours[3] / stock[3]:.3f} times")
 
 
 def compare(targets: Mapping[str, tuple[float, float]]) -> None:
     with ExitStack() as stack:
-        processes = {who: stack.enter_context(start(who)) for who in (STOCK, OURS, HUGE)}
-        plain = {who: processes[who] for who in (STOCK, OURS)}
+        names = (STOCK, OURS, HUGE) if targets.keys() & DOWNLOADS else (STOCK, OURS)
+        contenders = {who: Contender(stack.enter_context(start(who))) for who in names}
+        for each in contenders.values():
+            print("start", file=each.process.stdin, flush=True)
+        for each in contenders.values():
+            each.resident = int(answer_of(each.process)[2])
+        plain = {who: contenders[who] for who in (STOCK, OURS)}
         for name, (must, goal) in targets.items():
             try:
-                race(name, processes if name in DOWNLOADS else plain, must, goal)
+                race(name, contenders if name in DOWNLOADS else plain, must, goal)
             except RuntimeError as error:
                 judge(f"{name} runs: {error}", 0, holds=False)
 

@@ -244,6 +244,7 @@ def numba_copies() -> Outcome:
 
 
 WORK: dict[str, Callable[[], Outcome]] = {
+    "start": lambda: timed(lambda: torch.ones(1, device="cuda").item()),
     "tiny tensors": tiny,
     "JPEG decoding on every core": lambda: epoch(photos()),
     "ResNet-50": classify,

@@ -2,9 +2,6 @@
 #include "native.h"
 
 #include <pinpool/stage.h>
-#include <sys/mman.h>
-
-#define HUGE_PAGE ((uintptr_t)2 << 20)
 
 static PyObject *stage(PyObject *args, pinpool_status (*copy)(pinpool_pool *, void *, const void *,
                                                               size_t, struct CUstream_st *))
@@ -110,28 +107,8 @@ FUNCTION(upload_file_batch)
     return result_of(status);
 }
 
-/* Filling fresh memory is mostly page faults. This is only advice, so a refusal is no error. */
-FUNCTION(ask_for_huge_pages)
-{
-    char *address;
-    size_t size;
-    if (!PyArg_ParseTuple(args, "O&O&", as_address, &address, as_size, &size))
-        return NULL;
-    size_t head = -(uintptr_t)address % HUGE_PAGE;
-    if (size >= head + HUGE_PAGE)
-        (void)madvise(address + head, (size - head) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
-    return Py_NewRef(Py_None);
-}
-
 PyMethodDef stage_functions[] = {
-    ENTRY(upload),
-    ENTRY(download),
-    ENTRY(upload_file),
-    ENTRY(push_device_of),
-    ENTRY(pop_device),
-    ENTRY(upload_batch),
-    ENTRY(download_batch),
-    ENTRY(upload_file_batch),
-    ENTRY(ask_for_huge_pages),
-    {0},
+    ENTRY(upload),         ENTRY(download),          ENTRY(upload_file),
+    ENTRY(push_device_of), ENTRY(pop_device),        ENTRY(upload_batch),
+    ENTRY(download_batch), ENTRY(upload_file_batch), {0},
 };

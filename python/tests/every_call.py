@@ -30,7 +30,6 @@ def use_pool(pool, device, file):
     call("upload_batch", pool, struct.pack("3Q", device, buffer.address, 5), True, 0)
     call("upload_file_batch", pool, file.fileno(), struct.pack("3Q", device, 0, 5), 0)
     call("download_batch", pool, struct.pack("3Q", buffer.address, device, 5), False, 0)
-    call("ask_for_huge_pages", buffer.address, 5)
     call("copy_pieces", struct.pack("3Q", buffer.address, call("address_of", b"works"), 5))
     assert [*map(len, call("alloc_batch", pool, struct.pack("2Q", 5, 6)))] == [5, 6]
     call("pop_device")

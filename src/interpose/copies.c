@@ -19,14 +19,26 @@ struct attempt {
     int64_t begun;
 };
 
+/* The commonest large copy, which this passes on in half the time that asking a pool takes. */
+static bool has_pinned_host(CUdeviceptr to, CUdeviceptr from, unsigned flags)
+{
+    CUpointer_attribute key = CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+    unsigned type = 0;
+    return real.PointerGetAttributes(1, &key, (void *[]){&type},
+                                     flags & PINPOOL_COPY_TO_HOST ? to : from) == CUDA_SUCCESS &&
+           type == CU_MEMORYTYPE_HOST;
+}
+
 /* Gives whether the copy is done with. */
 static bool stage(struct attempt *attempt, COPY_PARAMETERS, unsigned flags, CUstream stream)
 {
     *attempt = (struct attempt){PINPOOL_DECLINED_SMALL, .begun = count_begin()};
     if (is_small(size))
         return false;
-    attempt->outcome = pinpool_try_copy(current_pool(), pointer_of(to), pointer_of(from), size,
-                                        flags, stream, &attempt->result);
+    attempt->outcome = has_pinned_host(to, from, flags)
+                           ? PINPOOL_DECLINED_MEMORY
+                           : pinpool_try_copy(current_pool(), pointer_of(to), pointer_of(from),
+                                              size, flags, stream, &attempt->result);
     if (attempt->outcome == PINPOOL_DECLINED_SMALL)
         threshold = size + 1;
     return attempt->outcome <= PINPOOL_COPIED_TO_HOST;

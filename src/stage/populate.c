@@ -21,10 +21,21 @@ struct range {
     uintptr_t end;
 };
 
-struct round {
+/* A part of one target. */
+struct area {
     struct range pages;
     struct range huge;    /* the huge pages that lie wholly within; empty if they are not in use */
     struct range advised; /* the mapping to restore; empty if no advice was given */
+};
+
+enum { MAX_AREAS = 32 };
+
+/* Areas that are faulted in together. */
+struct round {
+    struct area areas[MAX_AREAS];
+    size_t count;
+    size_t bytes;
+    size_t most_items; /* of any one area */
 };
 
 static _Atomic int64_t small_pages_until;
@@ -35,17 +46,19 @@ static void advise(struct range range, int advice)
         (void)madvise((void *)range.start, range.end - range.start, advice);
 }
 
-/* Threads that fault one huge page together would each clear one, so its first item has it all. */
+/*
+ * Items go round the areas, because threads in one page table wait for its lock. Threads that fault
+ * one huge page together would each clear one, so its first item has it all.
+ */
 static void populate_item(void *context, size_t item)
 {
     const struct round *round = context;
-    uintptr_t start = round_down(round->pages.start, ITEM_BYTES) + item * ITEM_BYTES;
-    bool is_huge = round->huge.start <= start && start < round->huge.end;
+    const struct area *area = &round->areas[item % round->count];
+    uintptr_t start = round_down(area->pages.start, ITEM_BYTES) + item / round->count * ITEM_BYTES;
+    bool is_huge = area->huge.start <= start && start < area->huge.end;
+    uintptr_t end = min_size(start + (is_huge ? GRANULE_BYTES : ITEM_BYTES), area->pages.end);
     if (!is_huge || start % GRANULE_BYTES == 0)
-        advise((struct range){max_size(start, round->pages.start),
-                              min_size(start + (is_huge ? GRANULE_BYTES : ITEM_BYTES),
-                                       round->pages.end)},
-               MADV_POPULATE_WRITE);
+        advise((struct range){max_size(start, area->pages.start), end}, MADV_POPULATE_WRITE);
 }
 
 enum huge_pages { UNREAD, NEVER, ON_ADVICE, ALWAYS };
@@ -84,15 +97,15 @@ static bool may_advise(void)
  * Advice outlasts the copy. It would make later, sparse use of the memory take whole huge pages,
  * and it splits the mapping, which mremap then refuses. None takes it back, so afterwards the whole
  * mapping gets the opposite advice: under this setting it faults as before, and its parts join.
- * This may shorten the round, to the mapping's end.
+ * This may shorten the area, to the mapping's end.
  */
-static void ask_for_huge_pages(struct round *round)
+static void ask_for_huge_pages(struct area *area)
 {
-    struct range *pages = &round->pages;
+    struct range *pages = &area->pages;
     struct range huge = {round_up(pages->start + 1, GRANULE_BYTES),
                          round_down(pages->end, GRANULE_BYTES)};
     if (systems_setting() == ALWAYS)
-        round->huge = (struct range){round_up(pages->start, GRANULE_BYTES), huge.end};
+        area->huge = (struct range){round_up(pages->start, GRANULE_BYTES), huge.end};
     if (systems_setting() != ON_ADVICE || huge.start >= huge.end || !may_advise())
         return;
     struct mapped_range mapping = pp_mappings_find(pages->start);
@@ -103,47 +116,70 @@ static void ask_for_huge_pages(struct round *round)
     /* Parts join only if the mapping had a page before it was split. */
     advise((struct range){pages->start, pages->start + 1}, MADV_POPULATE_WRITE);
     advise(huge, MADV_HUGEPAGE);
-    round->huge = huge;
+    area->huge = huge;
     if (pp_mappings_find(huge.start).start != huge.start)
         return; /* it was not split, so the program has given that advice itself */
     /* Address space that is reserved behind the mapping may become part of it later. */
     struct mapped_range next = pp_mappings_find(mapping.end);
-    round->advised = (struct range){
-        mapping.start, next.is_anonymous && !next.is_readable ? next.end : mapping.end};
+    area->advised = (struct range){mapping.start,
+                                   next.is_anonymous && !next.is_readable ? next.end : mapping.end};
 }
 
-/* Gives how far it got. */
-static uintptr_t populate(struct thread_pool *threads, unsigned helpers, struct range pages)
+/* Gives how far the area goes. */
+static uintptr_t add_area(struct round *round, struct range pages)
 {
-    struct round round = {.pages = pages};
-    ask_for_huge_pages(&round);
-    pages = round.pages;
-    size_t count = (pages.end - 1) / ITEM_BYTES - pages.start / ITEM_BYTES + 1;
-    int64_t started = pp_clock_now();
-    struct job *job = pp_job_begin(threads, populate_item, &round, helpers);
-    if (job)
-        pp_job_run(job, count);
-    advise(round.advised, MADV_NOHUGEPAGE);
-    /* On a fragmented host the kernel compacts memory first. Small pages take 1 ns a byte at most.
-     */
-    int64_t now = pp_clock_now();
-    if (round.huge.end > 0 &&
-        (size_t)(now - started) > 2 * (pages.end - pages.start) + 4 * MILLISECOND)
-        small_pages_until = now + 16 * (now - started);
+    struct area *area = &round->areas[round->count++];
+    *area = (struct area){.pages = pages};
+    ask_for_huge_pages(area);
+    pages = area->pages;
+    round->bytes += pages.end - pages.start;
+    round->most_items =
+        max_size(round->most_items, (pages.end - 1) / ITEM_BYTES - pages.start / ITEM_BYTES + 1);
     return pages.end;
 }
 
-void pp_populate_if_fresh(struct thread_pool *threads, unsigned helpers, char *target, size_t size)
+/* Leaves the round empty. */
+static void run_round(struct round *round, struct thread_pool *threads, unsigned helpers)
 {
-    if (size < MIN_POPULATED)
-        return;
-    size_t page = (size_t)getpagesize();
-    char *middle = target + size / 2;
-    if (pp_mappings_resident_bytes(middle + padding_to(middle, page), page, page) > 0)
-        return;
-    uintptr_t end = round_up((uintptr_t)target + size, page);
-    for (uintptr_t start = round_down((uintptr_t)target, page); start < end;) {
-        uintptr_t limit = round_down(start, GRANULE_BYTES) + ROUND_BYTES;
-        start = populate(threads, helpers, (struct range){start, min_size(limit, end)});
+    int64_t started = pp_clock_now();
+    struct job *job = pp_job_begin(threads, populate_item, round, helpers);
+    if (job)
+        pp_job_run(job, round->count * round->most_items);
+    int64_t taken = pp_clock_now() - started;
+    /* On a fragmented host the kernel compacts memory first. Small pages take 1 ns a byte at most.
+     */
+    bool was_slow = (size_t)taken > 2 * round->bytes + 4 * MILLISECOND;
+    for (const struct area *area = round->areas; area < round->areas + round->count; area++) {
+        advise(area->advised, MADV_NOHUGEPAGE);
+        if (was_slow && area->huge.end > 0)
+            small_pages_until = started + 16 * taken;
     }
+    round->count = round->bytes = round->most_items = 0;
+}
+
+static bool is_fresh(const struct piece *piece, size_t page)
+{
+    char *middle = piece->host + piece->size / 2;
+    return piece->size >= MIN_POPULATED &&
+           pp_mappings_resident_bytes(middle + padding_to(middle, page), page, page) == 0;
+}
+
+void pp_populate(struct thread_pool *threads, unsigned helpers, const struct pieces *pieces)
+{
+    struct round round = {0};
+    size_t page = (size_t)getpagesize();
+    for (const struct piece *piece = pieces->items; piece < pieces->items + pieces->count;
+         piece++) {
+        uintptr_t start = round_down((uintptr_t)piece->host, page);
+        uintptr_t end =
+            is_fresh(piece, page) ? round_up((uintptr_t)piece->host + piece->size, page) : 0;
+        while (start < end) {
+            uintptr_t limit = round_down(start, GRANULE_BYTES) + ROUND_BYTES;
+            start = add_area(&round, (struct range){start, min_size(limit, end)});
+            if (start == limit || round.count == MAX_AREAS || round.bytes >= ROUND_BYTES)
+                run_round(&round, threads, helpers);
+        }
+    }
+    if (round.count > 0)
+        run_round(&round, threads, helpers);
 }

@@ -198,9 +198,12 @@ static void drive(struct steps *steps, struct job *job)
     }
 }
 
-static unsigned helpers_for(const struct transfer *transfer)
+/* A download's threads read what has just arrived, in half the time, so fewer keep up. */
+static unsigned helpers_for(const struct transfer *transfer, bool is_download)
 {
     size_t threads = max_size(transfer->pieces.size / BYTES_PER_THREAD, 1);
+    if (is_download)
+        threads = max_size(floor_log2(threads) + 1, threads / 8);
     return (unsigned)min_size(threads, transfer->pool->settings.stage_threads) - 1;
 }
 
@@ -209,17 +212,6 @@ static size_t grain_for(const struct transfer *transfer)
     size_t share = transfer->pieces.size / transfer->pool->settings.stage_threads / 4;
     size_t grain = transfer->file ? min_size(max_size(share, GRAIN), MAX_FILE_GRAIN) : GRAIN;
     return min_size((size_t)1 << floor_log2(grain), transfer->slices.size);
-}
-
-/* The GPU fills the ring meanwhile. */
-static void populate_targets(struct steps *steps)
-{
-    struct transfer *transfer = steps->transfer;
-    const struct pieces *pieces = &transfer->pieces;
-    (void)send(steps, ring_size(transfer));
-    for (size_t i = 0; i < pieces->count; i++)
-        pp_populate_if_fresh(&transfer->staging->threads, helpers_for(transfer),
-                             pieces->items[i].host, pieces->items[i].size);
 }
 
 static pinpool_status order(gpu_stream later, gpu_stream earlier, gpu_event event)
@@ -259,8 +251,10 @@ static void run_steps(struct steps *steps, struct job *job)
     spin_init(&transfer->lock, RANK_TRANSFER);
     transfer->arrived = transfer->pieces.size;
     transfer->grain = grain_for(transfer);
-    if (!transfer->fill)
-        populate_targets(steps);
+    if (!transfer->fill) {
+        (void)send(steps, ring_size(transfer));
+        pp_populate(&transfer->staging->threads, helpers_for(transfer, false), &transfer->pieces);
+    }
     drive(steps, job);
     pp_job_end(job);
     end_steps(steps, stream);
@@ -309,8 +303,9 @@ pinpool_status pp_transfer_run(struct transfer *transfer, gpu_stream stream)
     pp_profiler_begin(transfer->fill ? "pinpool: staged upload" : "pinpool: staged download");
     struct job *job = NULL;
     status = take_slices(transfer);
-    if (status == PINPOOL_OK && !(job = pp_job_begin(&transfer->staging->threads, copy_grain,
-                                                     transfer, helpers_for(transfer))))
+    if (status == PINPOOL_OK &&
+        !(job = pp_job_begin(&transfer->staging->threads, copy_grain, transfer,
+                             helpers_for(transfer, !transfer->fill))))
         status = FAIL_NO_METADATA();
     if (status == PINPOOL_OK)
         run_steps(&steps, job);

@@ -296,7 +296,7 @@ SIM_TEST(a_pool_outlasts_a_cancelled_upload_that_has_yet_to_return)
     fill_the_budget();
     struct waiting_thread first = {.wait = upload};
     start_waiting(&first);
-    sim->hang("cuEventRecord");
+    sim->hang("cuThreadExchangeStreamCaptureMode"); /* its last call */
     OK(pinpool_cancel_waits(pool));
     sim->await_hang();
     resume_stream();

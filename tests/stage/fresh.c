@@ -94,6 +94,20 @@ TEST(the_programs_own_advice_stays)
     ck_assert(has_advice == had_advice);
 }
 
+TEST_WITH(NO_SANITIZER, many_targets_in_one_mapping_leave_it_whole)
+{
+    enum { PIECES = 40 };
+    map_room();
+    char *device = new_device_memory(ROOM);
+    CUDA(cudaMemset(device, 3, ROOM));
+    pinpool_copy pieces[PIECES];
+    for (size_t i = 0, at = 0; i < PIECES; at += pieces[i++].size)
+        pieces[i] = (pinpool_copy){room + at, device + at, i % 10 ? 513 * KIB : 5 * MIB + 1};
+    OK(pinpool_download_batch(new_pool("stage_threads=3"), pieces, PIECES, 0, NULL));
+    ck_assert(all_bytes_are(room, 4 * (5 * MIB + 1) + 36 * (513 * KIB), 3));
+    ck_assert(mremap(room, ROOM, 2 * ROOM, MREMAP_MAYMOVE) != MAP_FAILED);
+}
+
 TEST(a_target_may_span_mappings)
 {
     map_room();

@@ -168,7 +168,8 @@ class _MultiProcess(_Stock):  # type: ignore[misc]
 
     @uncompiled
     def _shutdown_workers(self) -> None:
-        if self._shutdown or self._trainer != os.getpid():
+        # Late in Python's exit this module is cleared, and the workers have been ended already.
+        if self._shutdown or os is None or self._trainer != os.getpid():
             return
         try:
             super()._shutdown_workers()

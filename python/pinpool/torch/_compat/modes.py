@@ -25,11 +25,12 @@ def uncompiled(function: _Function) -> _Function:
     The compiler passes over the wrapper, since that has no tensor and does not name torch.
     """
     disabled: list[Callable[..., Any]] = []
+    modules = sys.modules  # a destructor may call it after Python has cleared this module
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
         if not disabled:
-            if not (disable := getattr(sys.modules.get("torch._dynamo"), "disable", None)):
+            if not (disable := getattr(modules.get("torch._dynamo"), "disable", None)):
                 return function(*arguments, **keywords)
             disabled.append(disable(function))
         return disabled[0](*arguments, **keywords)

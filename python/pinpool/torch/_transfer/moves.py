@@ -25,7 +25,6 @@ Source = tuple[Tensor, int]
 Move = Callable[[list[Source]], list[Tensor]]
 _Wrapper = tuple[Tensor, list[Tensor], list[Any]]  # with its inner tensors, and their _Wrappers
 
-_MIN_HUGE_BYTES = 4 << 20
 _STRIDED = torch.strided
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
@@ -47,13 +46,17 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _move_unwrapped(tensors: list[Tensor], groups: Iterable[int], move: Move) -> list[Tensor]:
-    is_watched, has_grad = is_traced(), torch.is_grad_enabled()
+    has_grad = torch.is_grad_enabled()
+    addresses = (
+        [0] * len(tensors) if is_traced() else [_plain_address(t, has_grad) for t in tensors]
+    )
+    if len({*addresses}) == len(addresses):
+        return move([*zip(tensors, addresses, strict=True)])
     sources: list[Source] = []
     ties: dict[int, int] = {}  # to the index of the first that is the same view
     by_address: dict[tuple[int, int], int] = {}
     by_layout: dict[tuple[object, ...], int] = {}  # only of those that share an address
-    for index, (tensor, group) in enumerate(zip(tensors, groups, strict=False)):
-        address = 0 if is_watched else _plain_address(tensor, has_grad)
+    for index, (tensor, address, group) in enumerate(zip(tensors, addresses, groups, strict=False)):
         if address and (first := by_address.setdefault((address, group), index)) != index:
             by_layout.setdefault((group, *_layout(tensors[first])), first)
             if (first := by_layout.setdefault((group, *_layout(tensor)), index)) != index:
@@ -156,9 +159,7 @@ def download(sources: list[Source]) -> list[Tensor]:
     for tensor, address in sources:
         if address and tensor.is_cuda and is_dense(tensor):
             result = torch.empty_like(tensor, device="cpu")
-            copies[tensor.get_device()] += [result.data_ptr(), address, size := tensor.nbytes]
-            if size >= _MIN_HUGE_BYTES:
-                _native.ask_for_huge_pages(result.data_ptr(), size)
+            copies[tensor.get_device()] += [result.data_ptr(), address, tensor.nbytes]
         else:
             result = tensor.to("cpu")
         results.append(result)

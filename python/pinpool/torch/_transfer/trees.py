@@ -1,5 +1,6 @@
 """Trees of tensors, and modules, between the host and a GPU."""
 
+import operator
 from collections import Counter
 from collections.abc import Iterator, MappingView
 from functools import partial
@@ -45,6 +46,9 @@ def _move_leaves(leaves: list[Any], device: torch.device, move: moves.Move) -> l
 
 
 def _move_tree(root: Any, device: torch.device, move: moves.Move) -> Any:
+    if flat := walk.flat_tensors(root):
+        moved = _move_leaves(flat, device, move)
+        return root if all(map(operator.is_, flat, moved)) else walk.with_flat_tensors(root, moved)
     tree = walk.Tree(root, has_to)
     return tree.with_leaves(_move_leaves(tree.leaves, device, move))
 
