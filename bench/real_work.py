@@ -72,6 +72,7 @@ class Contender:
 
     def take_turn(self, name: str) -> list[float]:
         """Gives the seconds, the result's sum, the peak of its memory, and its main process's."""
+        assert self.process.stdout
         before = peak = host_memory()
         print(name, file=self.process.stdin, flush=True)
         while not select.select([self.process.stdout], [], [], 0.01)[0]:

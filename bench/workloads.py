@@ -118,7 +118,7 @@ def load() -> Outcome:
 
 @cache
 def offloaded() -> Any:
-    from accelerate import cpu_offload  # type: ignore[import-untyped]
+    from accelerate import cpu_offload
 
     return cpu_offload(back_on_host(), execution_device=torch.device("cuda"))
 
@@ -132,10 +132,10 @@ def offload() -> Outcome:
 
 @cache
 def sharded() -> Any:
-    from torch.distributed import FileStore, init_process_group
+    from torch.distributed import init_process_group
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
-    init_process_group("nccl", store=FileStore(f"{FOLDER.name}/store", 1), rank=0, world_size=1)
+    init_process_group("nccl", init_method=f"file://{FOLDER.name}/store", rank=0, world_size=1)
     model = language_model()
     for module in (*model.model.layers, model):
         fully_shard(module, offload_policy=CPUOffloadPolicy())
@@ -226,7 +226,7 @@ def there_and_back(trip: Callable[[], Any]) -> Outcome:
 
 
 def jax_copies() -> Outcome:
-    import jax  # type: ignore[import-not-found]
+    import jax
 
     return there_and_back(lambda: np.asarray(jax.device_put(array()) + 1))
 

@@ -100,7 +100,8 @@ static void ask_for_report(void)
     char reporter[PATH_MAX];
     char id[24];
     (void)sprintf(id, "%ld", (long)getpid());
-    bool has_reporter = is_set("LD_PRELOAD") && strstr(getenv("LD_PRELOAD"), REPORTER);
+    const char *preloaded = getenv("LD_PRELOAD");
+    bool has_reporter = preloaded && strstr(preloaded, REPORTER);
     if (setenv(REPORT_VARIABLE, id, 1) != 0 || has_reporter || !find_installed(REPORTER, reporter))
         return;
     /* LD_PRELOAD cannot quote a space. AddressSanitizer would refuse to come after the reporter. */

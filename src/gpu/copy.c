@@ -49,10 +49,9 @@ pinpool_status pp_gpu_is_complete(gpu_event event, bool *complete)
 /* Unlike its singular, this call succeeds on an address that it does not know. */
 pinpool_status pp_gpu_locate(uintptr_t address, struct gpu_region *region)
 {
-    CUpointer_attribute attributes[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-                                        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                                        CU_POINTER_ATTRIBUTE_RANGE_SIZE,
- CU_POINTER_ATTRIBUTE_IS_MANAGED};
+    CUpointer_attribute attributes[] = {
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        CU_POINTER_ATTRIBUTE_RANGE_SIZE, CU_POINTER_ATTRIBUTE_IS_MANAGED};
     unsigned type = 0;
     CUdeviceptr start = 0;
     size_t size = 0;
@@ -60,7 +59,8 @@ pinpool_status pp_gpu_locate(uintptr_t address, struct gpu_region *region)
     pinpool_status status = CHECKED(PointerGetAttributes, ARRAY_LENGTH(attributes), attributes,
                                     (void *[]){&type, &start, &size, &is_managed}, address);
     enum gpu_memory kind = type == CU_MEMORYTYPE_HOST ? GPU_MEMORY_PINNED : GPU_MEMORY_DEVICE;
-    *region = type == 0 ? (struct gpu_region){0} : (struct gpu_region){kind, start, size, is_managed};
+    *region =
+        type == 0 ? (struct gpu_region){0} : (struct gpu_region){kind, start, size, is_managed};
     return status;
 }
 

@@ -18,12 +18,13 @@
 #define SHOW(call) printf("%s: %d\n", #call, (int)(call))
 
 enum { ORDINARY, PINNED, PARTLY_PINNED, HOSTS };
+enum { STREAMS = 5 };
 
 static uint64_t seed;
 static char *hosts[HOSTS];
 static char *device;
 static char *read_back;
-static cudaStream_t streams[5];
+static cudaStream_t streams[STREAMS];
 static void *driver;
 
 static size_t below(size_t limit)
@@ -111,7 +112,7 @@ static void copy(void)
     size_t size = sizes[below(COUNT(sizes))] + (below(2) ? below(MIB / 2) : 0);
     char *host = hosts[kind] + below(MIB / 2);
     char *on_device = below(12) ? device + below(MIB / 2) : NULL;
-    cudaStream_t stream = is_async ? streams[below(COUNT(streams))] : NULL;
+    cudaStream_t stream = is_async ? streams[below(STREAMS)] : NULL;
     size_t earlier_work = below(4);
     if (earlier_work == 0) {
         SHOW(cudaLaunchHostFunc(stream, nap, NULL));
