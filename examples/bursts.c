@@ -1,4 +1,5 @@
-/* Three bursts of ever larger batches with pauses between, for a trace that is worth looking at. */
+/* Three bursts of ever larger batches with pauses between, for a trace that is worth looking at.
+ * It needs the driver of CUDA 12.2, for source=vmm. */
 #include <cuda_runtime_api.h>
 #include <pinpool.h>
 #include <stdio.h>
@@ -47,7 +48,7 @@ int main(void)
     pinpool_pool *pool;
     cudaStream_t stream;
     void *device;
-    check(pinpool_default("source=auto,max_pinned=320M,decay=150ms", &pool));
+    check(pinpool_default("source=vmm,max_pinned=320M,decay=150ms", &pool));
     check(cudaStreamCreate(&stream) || cudaMalloc(&device, LARGEST));
     for (size_t size = LARGEST / 16; size <= LARGEST; size *= 4) {
         burst(pool, size, device, stream);

@@ -2,6 +2,7 @@
 
 Usage: checkpoint.py WEIGHTS CHECKPOINT [DEVICE]
 WEIGHTS is a safetensors file or its folder, such as `hf download timm/resnet50.a1_in1k` gives.
+It needs torchvision, and a GPU unless DEVICE is cpu.
 """
 
 import sys

@@ -1,6 +1,7 @@
 """Trains with FSDP2, and saves with torch.distributed.checkpoint while the next steps run.
 
 Usage: torchrun --nproc-per-node=GPUS sharded_checkpoint.py FOLDER [cuda | cpu]
+It needs a GPU for each process, unless it is given cpu.
 """
 
 import os

@@ -63,6 +63,12 @@ def version() -> str:
     return ".".join(re.findall(r"#define PINPOOL_VERSION_[A-Z]+ (\d+)", header))
 
 
+def description() -> str:
+    """The README, naming each file that it links to: a package index cannot follow such links."""
+    text = re.sub(r"!\[.*?\]\(.*?\)\n", "", (CORE / "README.md").read_text(encoding="utf-8"))
+    return re.sub(r"\[([^]]*)\]\(([^):#]*)[^):]*\)", r"\1 (`\2` in the source)", text)
+
+
 def build_libraries(folder: Path, scratch: Path) -> None:
     """libpinpool, which finds the process's own runtime; "pinpool run", and what that loads."""
     src, beneath = CORE / "src", folder / "pinpool-run"
@@ -157,7 +163,7 @@ native = Extension(
 
 setup(
     version=version(),
-    long_description=(CORE / "README.md").read_text(encoding="utf-8"),
+    long_description=description(),
     long_description_content_type="text/markdown",
     setup_requires=[] if toolkits_headers() else NVIDIAS_HEADERS,
     ext_modules=[native],

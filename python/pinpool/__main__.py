@@ -1,5 +1,6 @@
 """Prints what a bug report needs, or becomes "pinpool run"."""
 
+import ctypes
 import importlib.metadata
 import os
 import platform
@@ -45,6 +46,9 @@ def _packages() -> str:
 
 
 def _gpus() -> str:
+    with suppress(OSError):
+        if hasattr(ctypes.CDLL("libcuda.so.1"), "pinpool_sim"):
+            return "SIMULATED: copies work, but kernels do not run, and timings mean nothing"
     command = [
         "nvidia-smi",
         "--query-gpu=name,memory.total,driver_version",

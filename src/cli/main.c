@@ -9,7 +9,7 @@
 static const char help[] =
     "Usage: pinpool COMMAND [OPTION]...\n"
     "\n"
-    "Speed up a CUDA program, look at a host, or draw what a pool did, with pinpool, the caching\n"
+    "Speed up a CUDA program, look at a host, or draw what a pool did. pinpool is a caching\n"
     "allocator for pinned host memory. \"pinpool COMMAND --help\" describes each command.\n"
     "\n"
     "  run PROGRAM  run an unchanged program with faster copies\n"

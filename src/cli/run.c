@@ -15,20 +15,20 @@
 #include <unistd.h>
 
 static const char run_help[] =
-    "Usage: pinpool run [--report] [--allocations] [--] COMMAND [ARGUMENT]...\n"
+    "Usage: pinpool run [--report] [--allocations | --no-copies] [--] COMMAND [ARGUMENT]...\n"
     "\n"
-    "Run an unchanged CUDA program, and its children, with their large copies between a GPU and\n"
-    "ordinary memory staged through pinned memory by several threads. Options come from\n"
+    "Run an unchanged CUDA program and its children. Their large copies between a GPU and\n"
+    "ordinary memory are staged through pinned memory, by several threads. Options come from\n"
     "PINPOOL_CONF. With no NVIDIA driver, the command runs as it would have.\n"
     "\n"
     "  --report       at each process's end, say where its time in CUDA went\n"
-    "  --allocations  also serve cudaHostAlloc and cudaMallocHost from a pool; unlike CUDA's,\n"
-    "                 such memory is not zero at first\n"
+    "  --allocations  also serve cudaHostAlloc and cudaMallocHost from a pool; unlike\n"
+    "                 CUDA's, such memory is not zero at first\n"
     "  --no-copies    leave CUDA alone, and only check PINPOOL_CONF and report\n"
     "  --help         print this help\n"
     "\n"
-    "Exit status: the command's; or 125 if pinpool run fails, 126 if the command cannot be run,\n"
-    "and 127 if it is not found.\n";
+    "Exit status: the command's; or 125 if pinpool run fails, 126 if the command cannot be\n"
+    "run, and 127 if it is not found.\n";
 
 enum { RUN_FAILED = 125, CANNOT_RUN = 126, NOT_FOUND = 127 };
 

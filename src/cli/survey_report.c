@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 static struct label limit_label(int64_t bytes)
 {
@@ -85,8 +86,12 @@ static void print_host(const struct survey *survey)
     printf("  cgroup limit    %s\n", limit_label(cgroup_limit(survey)).text);
     printf("  ulimit -v       %s\n", limit_label(survey->address_space_bytes).text);
     printf("  ulimit -l       %s\n", limit_label(survey->memlock_bytes).text);
-    printf("  NUMA nodes      %s; this process may use %s\n",
-           or_else(survey->nodes_online, "unknown"), or_else(survey->nodes_allowed, "any"));
+    const char *nodes = or_else(survey->nodes_online, "0"); /* a kernel without NUMA has one */
+    if (strpbrk(nodes, ",-"))
+        printf("  NUMA nodes      2 or more, numbered %s; this process may use %s\n", nodes,
+               or_else(survey->nodes_allowed, "any"));
+    else
+        printf("  NUMA nodes      1, numbered %s\n", nodes);
     printf("  huge pages      %s\n", or_else(survey->huge_pages, "unknown"));
     printf("  default budget  %s: 80%% of %s", size_label((double)survey->default_budget).text,
            cgroup_binds(survey) ? "the cgroup's limit" : "RAM");

@@ -219,7 +219,7 @@ struct settings pp_settings_default(const struct host_facts *host)
         .stage_threads =
             (unsigned)min_size(min_size(host->cpus, host->cpu_quota), MAX_DEFAULT_STAGE_THREADS),
         .stage_slice = 2 * MIB,
-        .min_staged = MIB,
+        .min_staged = DEFAULT_MIN_STAGED,
         .quarantine = 256 * MIB,
         .trace_limit = 64 * MIB,
     };

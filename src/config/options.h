@@ -11,6 +11,9 @@ enum { MAX_OPTIONS_LENGTH = 4096, MAX_ARENAS = 256, MAX_STAGE_THREADS = 32 };
 
 enum fork_policy { FORK_INHERIT, FORK_EXCLUDE };
 
+/* Where staging breaks even, with the source in the cache and the helpers asleep. */
+#define DEFAULT_MIN_STAGED MIB
+
 struct settings {
     size_t max_pinned;
     bool may_overdraw; /* nobody set max_pinned, so it is only the rank's share */

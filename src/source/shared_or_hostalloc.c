@@ -2,7 +2,7 @@
 #include "source/source.h"
 
 /* hostalloc's device address is always its host address, and programs count on that. */
-static const char *why_driver_cannot_share(void)
+const char *pp_why_driver_cannot_share(void)
 {
     if (pp_gpu_check_registering("shared") != PINPOOL_OK)
         return "the driver does not allow cudaHostRegister";
@@ -19,7 +19,7 @@ static pinpool_status either_pin(struct source *source, size_t size, size_t alig
     if (status != PINPOOL_OK)
         return status;
     const char *why_not = source->why_not_shared;
-    why_not = why_not ? why_not : why_driver_cannot_share();
+    why_not = why_not ? why_not : pp_why_driver_cannot_share();
     if (!why_not && pp_shared_ops.pin(source, size, alignment, mapping) == PINPOOL_OK)
         return PINPOOL_OK;
     *mapping = (struct mapping){0};

@@ -34,9 +34,10 @@ const char *pp_source_reason(const struct source *source)
     if (source->kind != SOURCE_SHARED_OR_HOSTALLOC)
         return NULL;
     const char *why_not = source->why_not_shared;
-    return why_not              ? why_not
-           : source->has_device ? "the driver registers memory at its host address"
-                                : "nothing is pinned yet, so the driver has not been asked";
+    return why_not ? why_not
+           : source->has_device || source->has_asked_driver
+               ? "the driver registers memory at its host address"
+               : "nothing is pinned yet, so the driver has not been asked";
 }
 
 static void set_kind(struct source *source, enum source_kind kind)
@@ -72,7 +73,7 @@ static pinpool_status open_kind(struct source *source, enum source_kind kind)
     return status == PINPOOL_ERR_NO_MEMORY ? PINPOOL_OK : status;
 }
 
-/* Not register, unless it excludes children: nobody should get its slow forks without asking. */
+/* Nobody should get register's slow forks, or vmm's wrong cudaHostGetDevicePointer, unasked. */
 static pinpool_status open_best_kind(struct source *source)
 {
     pinpool_status status = load_driver(source);
@@ -81,8 +82,11 @@ static pinpool_status open_best_kind(struct source *source)
         return open_kind(source, SOURCE_PAGEABLE);
     if (status == PINPOOL_OK && source->excludes_children)
         return open_kind(source, SOURCE_REGISTER);
-    if (status == PINPOOL_OK)
-        set_kind(source, pp_vmm_ops.check(source) == PINPOOL_OK ? SOURCE_VMM : SOURCE_HOSTALLOC);
+    if (status == PINPOOL_OK) {
+        set_kind(source, SOURCE_SHARED_OR_HOSTALLOC);
+        source->why_not_shared = pp_why_driver_cannot_share();
+        source->has_asked_driver = true;
+    }
     return status;
 }
 

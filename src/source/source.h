@@ -57,6 +57,7 @@ struct source {
     atomic_bool lost;                     /* its context has ended, and the memory with it */
     _Atomic int64_t trusted_tick;         /* in which the context was last seen alive */
     _Atomic(const char *) why_not_shared; /* for shared_or_hostalloc, once it has given up */
+    bool has_asked_driver;                /* before the first pin */
     bool seen_misaligned;
     bool excludes_children;
     struct placement placement;
@@ -102,6 +103,8 @@ pinpool_status pp_source_open(struct source *source, struct source_options optio
 void pp_source_close(struct source *source);
 /* For a source's pin: opens the device if that is still to do, and checks its context. */
 pinpool_status pp_source_use_device(struct source *source);
+/* NULL if it can. */
+const char *pp_why_driver_cannot_share(void);
 pinpool_status pp_source_pin(struct source *source, size_t size, size_t alignment,
                              struct mapping *mapping);
 /* Whether a forked child sees what the parent writes later. */

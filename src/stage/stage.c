@@ -7,6 +7,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+/* Unless min_staged asks for staging, a full pool is no reason for a smaller copy to fail. */
+#define MAX_UNBUDGETED (12 * MIB)
+
 static pinpool_status refuse_without_context(void)
 {
     return FAIL(PINPOOL_ERR_INVALID, "no GPU is in use, so there is no device memory");
@@ -77,7 +80,7 @@ static pinpool_status begin_batch(struct transfer *transfer, const void *list, s
         return status;
     if (!list || count > SIZE_MAX / 2 / sizeof(struct piece))
         return FAIL(PINPOOL_ERR_INVALID, "%s: there cannot be %zu pieces at %p", call, count, list);
-    transfer->is_batch = true;
+    transfer->is_batch = transfer->needs_no_budget = true;
     transfer->pieces.items = malloc(count * sizeof(struct piece));
     return transfer->pieces.items ? PINPOOL_OK : FAIL_NO_METADATA();
 }
@@ -114,6 +117,8 @@ static pinpool_status copy_one(pinpool_pool *pool, part_filler fill, pinpool_cop
     pinpool_status status = pool_check(pool, call);
     if (status != PINPOOL_OK)
         return status;
+    transfer.needs_no_budget =
+        copy.size < MAX_UNBUDGETED && pool->settings.min_staged == DEFAULT_MIN_STAGED;
     return explain(&transfer, run_copies(&(struct batch){&transfer, &copy, 1, false}, stream),
                    call);
 }

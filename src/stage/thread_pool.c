@@ -17,6 +17,12 @@
 #define YIELD_PERIOD (400 * MICROSECOND)
 /* Helpers that have dropped out are tried again after this. Waking them costs the caller. */
 #define WAKE_PERIOD MILLISECOND
+/* A yield that takes this long has given the processor to another thread's work. */
+#define LONG_YIELD (500 * MICROSECOND)
+/* Crowding takes five long yields in a row to pass the threshold, and then lasts until it falls. */
+#define CROWDING_STEP (5 * MILLISECOND)
+#define CROWDING_THRESHOLD (100 * MILLISECOND)
+#define MAX_CROWDING (400 * MILLISECOND)
 /* Several items take this long. */
 #define LATE (50 * MICROSECOND)
 
@@ -90,6 +96,30 @@ static void take_fault_signals(void)
     pthread_sigmask(SIG_UNBLOCK, &faults, NULL);
 }
 
+/* Racing helpers may lose a step. */
+static void note_crowding(struct thread_pool *pool, int64_t now)
+{
+    int64_t left = LOAD_RELAXED(&pool->crowding_end) - now;
+    STORE_RELAXED(&pool->crowding_end,
+                  now + earlier(2 * (left > 0 ? left : 0) + CROWDING_STEP, MAX_CROWDING));
+}
+
+bool pp_thread_pool_is_crowded(const struct thread_pool *pool)
+{
+    return LOAD_RELAXED(&pool->crowding_end) - pp_clock_now() > CROWDING_THRESHOLD;
+}
+
+/* Gives the time afterwards. */
+static int64_t yield_processor(struct thread_pool *pool)
+{
+    int64_t before = pp_clock_now();
+    sched_yield();
+    int64_t now = pp_clock_now();
+    if (now - before >= LONG_YIELD)
+        note_crowding(pool, now);
+    return now;
+}
+
 static void *help(void *argument)
 {
     struct helper *helper = argument;
@@ -105,9 +135,7 @@ static void *help(void *argument)
             continue;
         }
         bool yields = !has_worked || then - yielded >= YIELD_PERIOD;
-        if (yields)
-            sched_yield();
-        int64_t now = pp_clock_now();
+        int64_t now = yields ? yield_processor(helper->pool) : pp_clock_now();
         spin = earlier(spin + (has_worked ? 2 * (now - then) / rank : then - now), MAX_SPIN);
         then = now;
         yielded = yields ? now : yielded;

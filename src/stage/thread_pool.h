@@ -54,12 +54,16 @@ struct thread_pool {
     atomic_bool is_starting;
     atomic_bool stopping;
     _Atomic int64_t last_wake;
-    _Atomic uint32_t asleep; /* a bit for each helper, and their futex */
+    _Atomic int64_t crowding_end; /* the further ahead, the more often helpers had to give way */
+    _Atomic uint32_t asleep;      /* a bit for each helper, and their futex */
     struct helper helpers[MAX_STAGE_THREADS];
 };
 
 /* No job is running. */
 void pp_thread_pool_destroy(struct thread_pool *pool);
+
+/* Whether other threads have lately wanted the helpers' processors. */
+bool pp_thread_pool_is_crowded(const struct thread_pool *pool);
 
 /* Wakes so many helpers. No item is allowed yet. NULL if memory ran out. */
 struct job *pp_job_begin(struct thread_pool *pool, void (*work)(void *context, size_t item),

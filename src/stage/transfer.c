@@ -13,6 +13,8 @@
 #define MIN_STEP (256 * KIB)
 /* Less work than this is not worth a thread's waking and spinning. */
 #define BYTES_PER_THREAD (256 * KIB)
+/* On a busy host, helpers add less to a smaller copy than their scheduling costs its caller. */
+#define MIN_HELPED_WHEN_CROWDED (4 * MIB)
 /* From so many pieces on, CUDA's batch call is worth another stream. */
 enum { MANY_PIECES = 8 };
 
@@ -203,7 +205,10 @@ static unsigned helpers_for(const struct transfer *transfer, bool is_download)
 {
     size_t threads = max_size(transfer->pieces.size / BYTES_PER_THREAD, 1);
     if (is_download)
-        threads = max_size(floor_log2(threads) + 1, threads / 8);
+        threads = max_size(min_size(floor_log2(threads) + 1, 5), threads / 16);
+    if (transfer->pieces.size < MIN_HELPED_WHEN_CROWDED &&
+        pp_thread_pool_is_crowded(&transfer->staging->threads))
+        return 0;
     return (unsigned)min_size(threads, transfer->pool->settings.stage_threads) - 1;
 }
 
@@ -264,7 +269,8 @@ static pinpool_status take_slices(struct transfer *transfer)
 {
     pinpool_status status = pp_slices_take(&transfer->slices, transfer->pool, transfer->pieces.size,
                                            transfer->stands_in);
-    return transfer->is_batch && (status == PINPOOL_ERR_BUDGET || status == PINPOOL_ERR_NO_MEMORY)
+    return transfer->needs_no_budget &&
+                   (status == PINPOOL_ERR_BUDGET || status == PINPOOL_ERR_NO_MEMORY)
                ? pp_slices_take_ordinary(&transfer->slices, transfer->pieces.size)
                : status;
 }

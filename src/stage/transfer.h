@@ -23,10 +23,11 @@ struct transfer {
     part_filler fill; /* NULL for a download */
     void *file;       /* the filler's own, if it reads one */
     struct pieces pieces;
-    bool is_batch;       /* then ordinary memory stands in for slices that the pool refuses */
-    bool stands_in;      /* for CUDA's own copy: it never waits at the budget */
-    bool completes;      /* an upload returns only when it is on the device */
-    size_t failed_piece; /* NO_PIECE, until one is to blame for a failure */
+    bool is_batch;
+    bool needs_no_budget; /* then ordinary memory stands in for slices that the pool refuses */
+    bool stands_in;       /* for CUDA's own copy: it never waits at the budget */
+    bool completes;       /* an upload returns only when it is on the device */
+    size_t failed_piece;  /* NO_PIECE, until one is to blame for a failure */
 
     struct polling polling; /* spans the whole call */
     struct staging *staging;

@@ -138,7 +138,7 @@ TEST(a_request_that_cannot_fit_unmaps_nothing)
 /* Sanitizers and the real driver need more address space than this leaves. */
 TEST_WITH(SIMULATOR | NO_SANITIZER, under_a_limit_on_address_space_most_is_left_to_the_program)
 {
-    pinpool_pool *pool = new_pool("source=auto,max_pinned=1T,decay=off");
+    pinpool_pool *pool = new_pool("source=vmm,max_pinned=1T,decay=off");
     struct rlimit limit = {8 * GIB, RLIM_INFINITY};
     ck_assert_int_eq(setrlimit(RLIMIT_AS, &limit), 0);
     new_block(pool, MIB);

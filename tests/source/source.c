@@ -65,7 +65,7 @@ TEST(the_default_source_is_hostalloc_and_auto_says_what_it_picked)
     pinpool_pool *pool;
     OK(pinpool_default(NULL, &pool));
     ck_assert_str_eq(description_of(pool).source, "hostalloc");
-    ck_assert_str_eq(description_of(new_pool("source=auto")).source, "vmm");
+    ck_assert_str_eq(description_of(new_pool("source=auto")).source, "shared");
 }
 
 static const struct driver {
@@ -74,9 +74,9 @@ static const struct driver {
     const char *refused;
     const char *reason;
 } drivers[] = {
-    {"vmm", "hostalloc", "source=vmm", "no virtual memory management on GPU 0"},
-    {"host_numa", "hostalloc", "source=vmm", "12.2"},
-    {"register", "vmm", "source=register", "no cudaHostRegister"},
+    {"vmm", "shared", "source=vmm", "no virtual memory management on GPU 0"},
+    {"host_numa", "shared", "source=vmm", "12.2"},
+    {"register", "hostalloc", "source=register", "no cudaHostRegister"},
     {"vmm,register", "hostalloc", "source=register", "source=auto"},
 };
 
@@ -101,22 +101,10 @@ TEST(without_a_gpu_auto_is_pageable)
     EXPECT(PINPOOL_ERR_NO_DEVICE, pinpool_create("source=auto,device=0", &pool));
 }
 
-static const struct {
-    const char *call;
-    int error;
-} probe_failures[] = {
-    {"cuMemCreate", cudaErrorMemoryAllocation},
-    {"cuMemAddressReserve", cudaErrorMemoryAllocation},
-    {"cuMemMap", cudaErrorUnknown},
-    {"cuMemSetAccess", cudaErrorOperatingSystem},
-    {"cuDeviceGetAttribute", cudaErrorUnknown},
-};
-
-SIM_TEST_EACH(any_failure_of_the_probe_makes_auto_hostalloc, probe_failures)
+TEST(on_auto_cuda_gives_a_blocks_own_device_address)
 {
-    static const char *const one_node[] = {NULL};
-    sim->fail_call(probe_failures[_i].call, 1, probe_failures[_i].error);
-    pinpool_pool *pool = new_pool_on_host("source=auto", one_node);
-    ck_assert_str_eq(description_of(pool).source, "hostalloc");
-    memset(new_block(pool, MIB), 1, MIB);
+    char *block = new_block(new_pool("source=auto"), MIB);
+    void *mapped;
+    CUDA(cudaHostGetDevicePointer(&mapped, block + 4096, 0));
+    ck_assert_ptr_eq(mapped, block + 4096);
 }

@@ -66,6 +66,15 @@ TEST(a_full_pool_gives_its_own_status)
     EXPECT_MESSAGE("max_pinned");
 }
 
+TEST(by_default_only_a_large_copy_needs_the_budget)
+{
+    pinpool_pool *pool = new_pool("max_pinned=2M");
+    new_block(pool, 2 * MIB);
+    expect_round_trip(pool, 12 * MIB - 1, 0, NULL);
+    EXPECT(PINPOOL_ERR_BUDGET, pinpool_upload(pool, new_device_memory(12 * MIB),
+                                              new_bytes(12 * MIB, 1), 12 * MIB, NULL));
+}
+
 static const struct {
     size_t size;
     bool pinned;

@@ -130,6 +130,30 @@ TEST_WITH(TWO_CPUS, a_helper_that_holds_a_job_up_gets_the_callers_processor_and_
     ck_assert(moves > 0 && CPU_EQUAL(&mine, &its));
 }
 
+static atomic_bool yields_are_long;
+
+int __real_sched_yield(void);
+int __wrap_sched_yield(void);
+
+int __wrap_sched_yield(void)
+{
+    if (yields_are_long && !is_caller)
+        sleep_ms(1);
+    return __real_sched_yield();
+}
+
+TEST(helpers_that_keep_giving_way_show_a_crowded_host_until_they_stop)
+{
+    ck_assert(!pp_thread_pool_is_crowded(&threads));
+    yields_are_long = true;
+    for (int round = 0; !pp_thread_pool_is_crowded(&threads); round++, sleep_ms(1)) {
+        REQUIRE(round < 5000);
+        pp_job_run(begin(count_run, 3), 1);
+    }
+    for (int waited = 0; pp_thread_pool_is_crowded(&threads); waited++, sleep_ms(1))
+        REQUIRE(waited < 5000);
+}
+
 TEST(idle_helpers_sleep_and_wake_for_the_next_job)
 {
     pp_job_run(begin(count_run, 3), ITEMS);

@@ -37,9 +37,13 @@ class Channel(_native.Handle):
         blocks.update(zip(new, map(_native.claim, itertools.repeat(self), new), strict=True))
 
     def shrink(self) -> None:
-        """Without pins no GPU is waited for, so memory then goes back as kept batches do."""
+        """Only pins are worth keeping between epochs: the stock loader keeps nothing.
+
+        Without them no GPU is waited for, so memory then goes back as kept batches do.
+        """
         with suppress(Error):  # it is a parent's, or CUDA has failed
-            keep = max([user.needed_bytes() for user in self.users], default=0)
+            users = [user for user in self.users if self.pins or user.is_running]
+            keep = max([user.needed_bytes() for user in users], default=0)
             _native.trim_channel(self, keep)
             if not (self.pins or sum(user.is_running for user in self.users)):
                 _native.trim_at_each_free(self, keep)
