@@ -1,4 +1,4 @@
-"""Draws the README's chart from bench/run's output: chart.py LOG SVG. It needs matplotlib."""
+"""Draws a chart of headline rows from bench/run's output: chart.py LOG SVG. It needs matplotlib."""
 
 import re
 import sys

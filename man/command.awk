@@ -48,5 +48,5 @@ in_usage && /";$/ {
 END {
     print ".SH ENVIRONMENT\n.TP\n.B PINPOOL_CONF"
     print "Options of the default pool, such as max_pinned=4G. They win over the program's."
-    print ".SH SEE ALSO\n.BR pinpool_create (3),\n.BR pinpool_alloc (3),\n.BR pinpool_record (3)"
+    print ".SH SEE ALSO\n.BR pinpool-formats (5),\n.BR pinpool_create (3),\n.BR pinpool_alloc (3),\n.BR pinpool_record (3)"
 }

@@ -85,7 +85,7 @@ path, weights = "model.safetensors", torch.nn.Linear(64, 64).state_dict()
 safetensors.torch.save_file(weights, path)
 """
     checks = "assert torch.load('checkpoint.pt')['weight'].equal(weights['weight'])"
-    blocks = [block for block in blocks_of("docs/models.md") if "transformers" not in block]
+    blocks = [block for block in blocks_of("docs/models.md")[:-2] if "transformers" not in block]
     run_python(setup + "".join(blocks) + checks, cwd=tmp_path)
 
 
@@ -104,11 +104,15 @@ gpu = types.SimpleNamespace(set=lambda array, on: on.copy(memory, array.ctypes.d
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="needs a shim")
 def test_the_code_for_large_pools_runs():
     checks = "assert weights.is_pinned() and pool.stats().pinned_bytes == 256 << 20"
-    assert "100%" in run_python(SETUP + "".join(blocks_of("docs/large-pools.md")) + checks)
+    assert "100%" in run_python(SETUP + "".join(blocks_of("docs/models.md")[-2:]) + checks)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="install() needs a later PyTorch")
 def test_the_manuals_code_runs():
-    blocks = blocks_of("README.md") + blocks_of("docs/python.md")
+    blocks = [
+        *blocks_of("README.md"),
+        *blocks_of("docs/dataloader.md"),
+        *blocks_of("docs/python.md"),
+    ]
     checks = "assert sum(map(len, loader)) == 100 and pool.stats().total_blocks == 1"
     run_python(SETUP + (SIMULATED_CUPY if SIMULATED else CUPY_SETUP) + "".join(blocks) + checks)

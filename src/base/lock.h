@@ -12,39 +12,46 @@
 
 #include <pthread.h>
 
-/* A thread takes locks in this order, and holds at most one of each rank. */
+/*
+ * A thread takes locks in this order, and holds at most one of each rank.
+ *
+ * A cache hit takes none. A free takes only QUEUE, DEBUG, CACHES, ARENA, HEAP and DECAY, and for an
+ * inherited block FORKS; a graph's destructor also GRAPHS. The fork handlers take EXCLUDED, FORKS,
+ * REGISTRY and the lock on the list of channel sockets. While any memory is registered, looking up
+ * an address inside a block takes REGISTRY. A chunk is unpinned outside GROWTH, because that waits
+ * for host functions, which may free.
+ */
 enum lock_rank {
     /* These may be held across a CUDA call. No cache hit and no free takes one. */
-    RANK_LIFECYCLE,
-    RANK_CHANNEL,
-    RANK_SEGMENTS,
-    RANK_BORROWERS,
-    RANK_GROWTH,
-    RANK_POLL,
-    RANK_RECORD,
-    RANK_DRIVER,
+    RANK_LIFECYCLE, /* making the default pool */
+    RANK_CHANNEL,   /* one channel's producers and tokens */
+    RANK_SEGMENTS,  /* adding a segment to an elastic channel */
+    RANK_BORROWERS, /* the list of a pool's elastic channels */
+    RANK_GROWTH,    /* pinning, and unmapping granules */
+    RANK_POLL,      /* querying events, and dropping timelines */
+    RANK_RECORD,    /* the order of one stream's events */
+    RANK_DRIVER,    /* looking up the entry points */
     /* These are never held across a CUDA call. */
-    RANK_GRAPHS,
-    RANK_TIMELINES,
-    RANK_USES,
-    RANK_EVENTS,
-    RANK_WITHHELD,
-    RANK_QUEUE,
-    RANK_DEBUG,
-    RANK_CACHES,
-    RANK_ARENA,
-    RANK_HEAP,
-    RANK_DECAY,
-    RANK_TRACE,
-    RANK_MAP,
-    RANK_THREAD_POOL,
-    RANK_TRANSFER,
-    RANK_DEFERRED,
-    RANK_SHARED_FILE,
-    RANK_EXCLUDED,
-    RANK_FORKS,
-    RANK_REGISTRATIONS,
-    RANK_REGISTRY,
+    RANK_GRAPHS,        /* every pool's uses under capture */
+    RANK_TIMELINES,     /* the table of streams */
+    RANK_USES,          /* one stream's list */
+    RANK_EVENTS,        /* the spare events */
+    RANK_WITHHELD,      /* the blocks that are kept for forked children */
+    RANK_QUEUE,         /* the wait queue, and each waiter */
+    RANK_DEBUG,         /* the quarantine */
+    RANK_CACHES,        /* the list of thread caches */
+    RANK_ARENA,         /* one arena's slabs */
+    RANK_HEAP,          /* chunks, extents and earmarks */
+    RANK_DECAY,         /* the sleep of the decay thread, or of the overdraft's */
+    RANK_TRACE,         /* what the trace has yet to write; never held across a write */
+    RANK_MAP,           /* clearing a chunk's addresses */
+    RANK_TRANSFER,      /* a transfer's failure */
+    RANK_DEFERRED,      /* the streams named for lazy blocks */
+    RANK_SHARED_FILE,   /* the mapped ranges of a channel's file */
+    RANK_EXCLUDED,      /* the mappings that children do not get */
+    RANK_FORKS,         /* the children that are alive */
+    RANK_REGISTRATIONS, /* one pool's memory that is pinned in place */
+    RANK_REGISTRY,      /* every pool's ranges of such memory */
 };
 
 struct lock {

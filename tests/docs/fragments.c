@@ -88,7 +88,7 @@ static void channels(void)
     void *batch;
     size_t size = sizeof host;
     int64_t timeout_ms = 10000;
-#include "channels-1.inc"
+#include "staging-4.inc"
     require_arrival(size);
     REQUIRE(!pinpool_producer_close(producer) && !pinpool_channel_destroy(channel));
 }
@@ -99,7 +99,7 @@ static void jemalloc(void)
     const char sevens[8] = {7, 7, 7, 7, 7, 7, 7, 7};
     const char(*descriptor)[8] = &sevens;
     void *object;
-#include "jemalloc-1.inc"
+#include "usage-3.inc"
     REQUIRE(!cudaDeviceSynchronize() && !pinpool_jemalloc_destroy(allocator));
     require_arrival(sizeof sevens);
 #endif
