@@ -44,3 +44,5 @@ dist-hook:
 		rm -f $(distdir)/ChangeLog && git -C $(srcdir) log --date=short \
 			--format='%ad  %an%n%n%w(0,8,8)%B' >$(distdir)/ChangeLog; \
 	fi
+
+.PHONY: install-pages uninstall-pages sim tests-built

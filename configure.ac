@@ -16,6 +16,8 @@ AC_SUBST([LIBRARY_VERSION], [1:0:1])
 
 AC_CANONICAL_HOST
 AS_CASE([$host_os], [linux*], [], [AC_MSG_ERROR([pinpool runs on Linux only])])
+AS_CASE([$prefix$exec_prefix$libdir], [*' '*],
+    [AC_MSG_ERROR([libtool cannot link for a folder with a space in its path: use another --prefix])])
 AC_PROG_CC
 AC_PROG_AWK
 AM_PROG_AR

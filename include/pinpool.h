@@ -100,7 +100,7 @@ typedef struct pinpool_description {
     uint64_t cgroup_limit_bytes; /* 0 if there is none */
     uint64_t ranks;              /* on this host, which share the default budget */
     const char *ranks_from;      /* the launcher's variable, or NULL */
-    const char *source_reason;   /* why shared_or_hostalloc uses that source; otherwise NULL */
+    const char *source_reason;   /* why auto or shared_or_hostalloc uses that source, or NULL */
 } pinpool_description;
 
 /* A point on a stream. A plain value: copy it freely, and never release it. {0, 0} is reached. */

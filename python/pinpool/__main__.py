@@ -83,8 +83,7 @@ def _budget() -> str:
 
 
 def _default_source() -> str:
-    with suppress(pinpool.Error):  # the features below say why
-        pinpool.default_pool().alloc(1)
+    pinpool.default_pool().alloc(1)
     source, reason, *_ = _native.describe(pinpool.default_pool())
     return f"{source}, since {reason or 'PINPOOL_CONF asks for it'}"
 
@@ -149,7 +148,7 @@ def _main() -> None:
         _attempt(f"source={source}", _source(source))
     _attempt("Pinning in place", _in_place)
     _attempt("The shim", _shim)
-    _attempt("The DataLoader", _loader)
+    _attempt("Loading to a GPU", _loader)
     _attempt("install(), the launcher", _install)
     _attempt("StatefulDataLoader", lambda: pinpool.torch.StatefulDataLoader and None)
 

@@ -1,5 +1,4 @@
-/* pinpool run: sets the environment that puts the interposer beneath a command, and becomes that.
- */
+/* pinpool run: puts the interposer beneath a command, and becomes that command. */
 #include "run.h"
 
 #include "../interpose/settings.h"
@@ -149,6 +148,8 @@ int run_command(int argc, char **argv)
         ask_for_report();
     execvp(argv[optind], argv + optind);
     int error = errno;
-    warn(argv[optind], strerror(error));
+    bool is_here = error == ENOENT && !strchr(argv[optind], '/') && access(argv[optind], F_OK) == 0;
+    warn(argv[optind],
+         is_here ? "it is not on PATH; put ./ or its interpreter before it" : strerror(error));
     return error == ENOENT ? NOT_FOUND : CANNOT_RUN;
 }

@@ -46,8 +46,7 @@ static bool is_own_group(const char *path, gid_t id)
            getxattr(path, "system.posix_acl_access", NULL, 0) < 0;
 }
 
-/* In a sticky folder, others cannot replace what is ours.
- */
+/* In a sticky folder, others cannot replace what is ours. */
 static bool is_safe(const char *path, bool may_be_sticky)
 {
     char part[PATH_MAX];

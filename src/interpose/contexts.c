@@ -1,10 +1,13 @@
 #include "interpose/contexts.h"
 
+#include "interpose/counts.h"
+
 #include <pinpool/lazy.h>
 #include <pinpool/stage.h>
 #include <pthread.h>
 #include <search.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 /* Calls in any further context are passed on. */
@@ -88,7 +91,10 @@ static struct context_entry *add_entry(uint64_t key)
     entry->is_primary = entry->context == live_primary_context(device);
     entry->notes = NULL;
     entry->anchor = NULL;
-    (void)pinpool_create_stand_in(&entry->pool);
+    char *why = pinpool_interposer_counts.why_no_pool;
+    if (pinpool_create_stand_in(&entry->pool) != PINPOOL_OK)
+        (void)snprintf(why, sizeof pinpool_interposer_counts.why_no_pool, "%s",
+                       pinpool_last_error());
     entry->key = key;
     return entry;
 }

@@ -19,6 +19,7 @@ struct counts {
     struct count waits;                              /* for the GPU */
     struct count pins;                               /* that the driver made for the program */
     struct count pooled;                             /* allocations that a pool served */
+    char why_no_pool[256];                           /* empty, unless making one has failed */
 };
 
 extern __attribute__((visibility("default"))) struct counts pinpool_interposer_counts;

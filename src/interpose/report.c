@@ -71,6 +71,8 @@ static void print_counts(FILE *text, const struct counts *counts, double elapsed
     };
     for (size_t i = 0; i < sizeof outcomes / sizeof *outcomes; i++)
         print_count(text, outcomes[i], &counts->copies[i], i <= PINPOOL_COPIED_TO_HOST);
+    if (*counts->why_no_pool)
+        (void)fprintf(text, "A pool could not be made: %s\n", counts->why_no_pool);
     print_count(text, "Pinned by CUDA", &counts->pins, true);
     print_count(text, "Pinned memory served from the pool", &counts->pooled, false);
     double waited = seconds_of(&counts->waits);
@@ -145,9 +147,8 @@ static bool print_lines(FILE *text)
                       "--no-copies does that\n",
                       found.driver);
     else if (command && strtol(command, NULL, 10) == getpid())
-        (void)fputs("This process copied nothing to or from a GPU, so there is nothing to gain in "
-                    "it\n",
-                    text);
+        (void)fprintf(text, "This process copied nothing to or from a GPU%s\n",
+                      counts ? "" : ", and loaded no NVIDIA driver");
     else
         return false;
     return true;

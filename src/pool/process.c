@@ -90,8 +90,13 @@ pinpool_status pinpool_create_stand_in(pinpool_pool **pool)
     if (status == PINPOOL_OK)
         status = read_settings(SOURCE_SHARED_OR_HOSTALLOC, NULL, getenv("PINPOOL_CONF"), &host,
                                &settings);
-    if (status != PINPOOL_OK || !pool)
+    if (status != PINPOOL_OK)
         return status;
+    if (!pool) {
+        struct source_options options = {settings.source, GPU_ANY_DEVICE, settings.numa_node,
+                                         .excludes_children = settings.fork == FORK_EXCLUDE};
+        return pp_source_prepare(&(struct source){0}, options, &host.numa);
+    }
     settings.reserve = 0;
     settings.trace[0] = '\0';
     settings.device = GPU_ANY_DEVICE;

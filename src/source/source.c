@@ -59,11 +59,6 @@ static pinpool_status load_driver(const struct source *source)
 static pinpool_status open_kind(struct source *source, enum source_kind kind)
 {
     set_kind(source, kind);
-    if (source->excludes_children && source->ops->is_shared_with_children)
-        return FAIL(PINPOOL_ERR_UNSUPPORTED,
-                    "fork=exclude: the memory of source=%s is always shared with a child; use "
-                    "source=register",
-                    pp_source_name(kind));
     if (kind == SOURCE_PAGEABLE || (source->wanted_device == GPU_ANY_DEVICE && !source->ops->check))
         return PINPOOL_OK;
     pinpool_status status = load_driver(source);
@@ -90,14 +85,28 @@ static pinpool_status open_best_kind(struct source *source)
     return status;
 }
 
-pinpool_status pp_source_open(struct source *source, struct source_options options,
-                              const struct numa_facts *numa)
+pinpool_status pp_source_prepare(struct source *source, struct source_options options,
+                                 const struct numa_facts *numa)
 {
     *source =
         (struct source){.wanted_device = options.device,
                         .shared_file = options.shared_file,
                         .excludes_children = options.excludes_children && !options.shared_file};
     pinpool_status status = pp_placement_init(&source->placement, options.numa_node, numa);
+    bool chooses = options.kind == SOURCE_AUTO || options.kind == SOURCE_SHARED_OR_HOSTALLOC;
+    if (status == PINPOOL_OK && source->excludes_children && !chooses &&
+        kinds[options.kind].ops->is_shared_with_children)
+        return FAIL(PINPOOL_ERR_UNSUPPORTED,
+                    "fork=exclude: the memory of source=%s is always shared with a child; use "
+                    "source=register",
+                    pp_source_name(options.kind));
+    return status;
+}
+
+pinpool_status pp_source_open(struct source *source, struct source_options options,
+                              const struct numa_facts *numa)
+{
+    pinpool_status status = pp_source_prepare(source, options, numa);
     if (status != PINPOOL_OK)
         return status;
     if (options.kind == SOURCE_SHARED_OR_HOSTALLOC && source->excludes_children)

@@ -97,6 +97,9 @@ const char *pp_source_name(enum source_kind kind);
 const char *pp_source_in_use(const struct source *source);
 /* Why shared_or_hostalloc uses that one. NULL on any other. */
 const char *pp_source_reason(const struct source *source);
+/* The part of opening that needs no CUDA. It checks the options, and leaves nothing to close. */
+pinpool_status pp_source_prepare(struct source *source, struct source_options options,
+                                 const struct numa_facts *numa);
 /* Touches CUDA only to check a device that is named, or a source that a driver may lack. */
 pinpool_status pp_source_open(struct source *source, struct source_options options,
                               const struct numa_facts *numa);
