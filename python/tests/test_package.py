@@ -177,6 +177,7 @@ def test_the_command_says_what_a_bug_report_needs():
     said = subprocess.check_output([sys.executable, "-m", "pinpool"], text=True, env=variables)
     for part in (f"pinpool {pinpool.__version__}", "torch 2.", "libcudart", "over 4 ranks"):
         assert part in said
+    assert ("SIMULATED" in said) == SIMULATED
     outcomes = dict(line[2:].split("  ", 1) for line in said.split("Features\n")[1].splitlines())
     refused = {name for name, outcome in outcomes.items() if outcome.strip() != "works"}
     assert refused == ({"source=vmm"} if SIMULATED else set()), said
@@ -189,5 +190,6 @@ def test_the_command_names_the_imported_version_and_nvidia_smis_failure(tmp_path
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho version mismatch >&2; exit 18")
     (tmp_path / "nvidia-smi").chmod(0o755)
     variables = {**os.environ, **bare(tmp_path), "PATH": str(tmp_path)}
+    variables["LD_LIBRARY_PATH"] = ""  # hides the simulator's driver
     said = subprocess.check_output([sys.executable, "-m", "pinpool"], text=True, env=variables)
     assert all(part in said for part in ("timm 0.1", "version mismatch", "a broken PyTorch")), said
