@@ -1,11 +1,11 @@
-/* Programs whose lives are awkward for an interposer. Usage: cases NAME  Each checks its own bytes.
- */
+/* Programs that are awkward for an interposer. Each checks its own bytes. Usage: cases NAME */
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <pinpool.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -142,6 +142,43 @@ static void nap(void *unused)
     usleep(100000);
 }
 
+static atomic_bool is_held;
+
+static void hold(void *unused)
+{
+    (void)unused;
+    for (int waited = 0; is_held && waited < 20000; waited++)
+        usleep(1000);
+    is_held = false;
+}
+
+/* Unlike the legacy stream, a thread's own does not wait for the others. */
+static void copies_beside_a_held_stream(void)
+{
+    static char host[SIZE];
+    CUresult (*upload)(void *, const void *, size_t, CUstream);
+    CUresult (*download)(void *, const void *, size_t);
+    *(void **)&upload = driver_call("cuMemcpyHtoDAsync_v2_ptsz");
+    *(void **)&download = driver_call("cuMemcpyDtoH_v2_ptds");
+    void *device;
+    cudaStream_t other;
+    copies();
+    CHECK(!cudaMalloc(&device, SIZE) && !cudaStreamCreate(&other));
+    is_held = true;
+    CHECK(!cudaLaunchHostFunc(other, hold, NULL));
+    CHECK(!upload(device, host, SIZE, NULL) && !download(host, device, SIZE));
+    CHECK(atomic_exchange(&is_held, false) && !cudaDeviceSynchronize());
+}
+
+static void copies_behind_other_work(void)
+{
+    static char host[2 << 20];
+    void *device;
+    CHECK(!cudaMalloc(&device, sizeof host) && !cudaLaunchHostFunc(NULL, nap, NULL));
+    CHECK(!cudaMemcpy(device, host, sizeof host, cudaMemcpyHostToDevice));
+    CHECK(cudaStreamQuery(NULL) == cudaSuccess);
+}
+
 static void frees_in_another_context(void)
 {
     CUresult (*create)(CUcontext *, unsigned, CUdevice), (*destroy)(CUcontext);
@@ -210,6 +247,8 @@ int main(int argc, char **argv)
                  {"own-pool", own_pool},
                  {"waits", waits},
                  {"other-context", frees_in_another_context},
+                 {"held", copies_beside_a_held_stream},
+                 {"behind", copies_behind_other_work},
                  {"child", frees_under_a_child},
                  {"resets", resets},
                  {"reopens", reopens_standard_error}};

@@ -54,6 +54,7 @@ static void set_up(void)
     SHOW(cudaMalloc((void **)&device, ROOM));
     SHOW(cudaMemset(device, 0, ROOM));
     SHOW(cudaMallocHost((void **)&read_back, ROOM));
+    SHOW(cudaHostUnregister(read_back)); /* a pool's first block begins a registered range */
     SHOW(cudaMallocHost((void **)&hosts[PINNED], ROOM));
     SHOW(cudaHostRegister(hosts[PARTLY_PINNED], 2 * MIB, 0));
     scribble(hosts[PINNED]);

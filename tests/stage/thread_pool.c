@@ -4,6 +4,7 @@
 #include "stage/support.h"
 
 #include <sched.h>
+#include <stdlib.h>
 
 enum { ITEMS = 3 * JOB_WINDOW };
 
@@ -32,6 +33,8 @@ static struct job *begin(void (*work)(void *, size_t), unsigned helpers)
 static void count_run(void *unused, size_t item)
 {
     (void)unused;
+    if (item >= ITEMS)
+        abort(); /* it is an ended job's */
     runs[item]++;
 }
 
