@@ -17,7 +17,7 @@
 #define SIZE ((size_t)5 << 20)
 #define CHECK(condition) ((condition) ? (void)0 : fail(#condition))
 
-static void fail(const char *condition)
+static _Noreturn void fail(const char *condition)
 {
     (void)fprintf(stderr, "not so: %s\n", condition);
     _exit(1);
