@@ -1,12 +1,13 @@
-/* Ranges that NVIDIA's profilers show. Without NVTX's header, which is all of it, there are none.
- */
+/* Ranges that NVIDIA's profilers show. A build without NVTX's header has none. */
 #ifndef PINPOOL_GPU_PROFILER_H
 #define PINPOOL_GPU_PROFILER_H
 
+#include <stdbool.h>
+
 #define PINNING_RANGE "pinpool: pin"
 
-/* They nest, on each thread. */
-void pp_profiler_begin(const char *name);
-void pp_profiler_end(void);
+/* They nest, on each thread. The end takes what the beginning gave. */
+bool pp_profiler_begin(const char *name);
+void pp_profiler_end(bool has_begun);
 
 #endif

@@ -140,9 +140,9 @@ pinpool_status pp_source_use_device(struct source *source)
 pinpool_status pp_source_pin(struct source *source, size_t size, size_t alignment,
                              struct mapping *mapping)
 {
-    pp_profiler_begin(PINNING_RANGE);
+    bool has_range = pp_profiler_begin(PINNING_RANGE);
     pinpool_status status = source->ops->pin(source, size, alignment, mapping);
-    pp_profiler_end();
+    pp_profiler_end(has_range);
     return status;
 }
 

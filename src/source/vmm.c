@@ -71,9 +71,9 @@ static pinpool_status map_granules(struct source *source, char *base, size_t siz
 
 pinpool_status pp_vmm_map(struct source *source, char *base, size_t size)
 {
-    pp_profiler_begin(PINNING_RANGE);
+    bool has_range = pp_profiler_begin(PINNING_RANGE);
     pinpool_status status = map_granules(source, base, size);
-    pp_profiler_end();
+    pp_profiler_end(has_range);
     return status;
 }
 

@@ -306,7 +306,8 @@ pinpool_status pp_transfer_run(struct transfer *transfer, gpu_stream stream)
         pp_staging_take_events(transfer->staging, transfer->polling, stream, &steps.events);
     if (status != PINPOOL_OK)
         return status;
-    pp_profiler_begin(transfer->fill ? "pinpool: staged upload" : "pinpool: staged download");
+    bool has_range =
+        pp_profiler_begin(transfer->fill ? "pinpool: staged upload" : "pinpool: staged download");
     struct job *job = NULL;
     status = take_slices(transfer);
     if (status == PINPOOL_OK &&
@@ -318,7 +319,7 @@ pinpool_status pp_transfer_run(struct transfer *transfer, gpu_stream stream)
     else
         pp_slices_give_back(&transfer->slices, transfer->pool, stream, false);
     steps.events->taken = false;
-    pp_profiler_end();
+    pp_profiler_end(has_range);
     return transfer->status == PINPOOL_OK ? status
                                           : FAIL(transfer->status, "%s", transfer->message);
 }
