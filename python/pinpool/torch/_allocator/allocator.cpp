@@ -1,101 +1,34 @@
 // Stands in front of PyTorch's host allocator. It hears which streams copy a pool's memory, and
 // passes all else on; once it serves, it also allocates from the default pool. It needs no CUDA
 // header. PYTORCH_MINOR is the minor version of the PyTorch that it is for.
-#include <ATen/core/CachingHostAllocator.h>
-#include <ATen/detail/CUDAHooksInterface.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include "errors.hpp"
+#include "forwarding.hpp"
+#include "statistics.hpp"
+#include "streams.hpp"
+
 #include <c10/util/ScopeExit.h>
 #include <pinpool/lazy.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
-#include <limits>
 #include <map>
 #include <mutex>
 #include <new>
 #include <pthread.h>
-#include <set>
 #include <string>
-#include <thread>
 #include <utility>
-#include <vector>
-
-#if PYTORCH_MINOR < 11
-// CUDAStream::stream, whose header needs CUDA's. That class holds only a Stream.
-CUstream_st *cuda_stream_of(const c10::Stream *) __asm__("_ZNK3c104cuda10CUDAStream6streamEv");
-#endif
 
 namespace
 {
 
-CUstream_st *handle_of(c10::Stream stream)
-{
-#if PYTORCH_MINOR < 11
-    return cuda_stream_of(&stream);
-#else
-    return static_cast<CUstream_st *>(stream.native_handle());
-#endif
-}
+using namespace pinpool_shim;
 
-// The figures that HostStats has, by the names that it has had.
-struct Figures {
-    at::Stat &active_requests, &active_bytes, &pins, &pinned_bytes;
-};
-
-Figures figures_of(at::HostStats &stats)
-{
-#if PYTORCH_MINOR < 10
-    return {stats.allocation, stats.allocated_bytes, stats.segment, stats.reserved_bytes};
-#else
-    return {stats.active_requests, stats.active_bytes, stats.allocations, stats.allocated_bytes};
-#endif
-}
-
-// What PyTorch calls active. One short lock costs less than an atomic for each figure.
-class Active
-{
-  public:
-    template <typename Change> void update(Change change)
-    {
-        while (locked.exchange(true))
-            std::this_thread::yield();
-        change(requests, bytes);
-        locked.store(false, std::memory_order_release); // the next holder sees the change
-    }
-
-    // The thread that held the lock is not in the child.
-    void enter_child()
-    {
-        locked = false;
-    }
-
-  private:
-    std::atomic<bool> locked{false};
-    at::Stat requests, bytes;
-} active;
-
+Active active;
 std::mutex stats_mutex;   // guards the allocator's view of the pool's figures
 std::mutex filters_mutex; // guards the filters of the captures under way
 thread_local bool serves_this_thread = false, lacked_room = false;
 std::atomic<bool> used{false}; // until then, asking for figures must not make the pool
-
-void add(at::Stat &sum, const at::Stat &part)
-{
-    sum.current += part.current;
-    sum.peak += part.peak;
-    sum.allocated += part.allocated;
-    sum.freed += part.freed;
-}
-
-// Moves a Stat on by what the pool's own counters have gained.
-void advance(at::Stat &stat, uint64_t allocated, uint64_t current)
-{
-    stat.allocated += static_cast<int64_t>(allocated);
-    stat.freed += stat.current + static_cast<int64_t>(allocated - current);
-    stat.current = static_cast<int64_t>(current);
-    stat.peak = std::max(stat.peak, stat.current);
-}
 
 void release(void *block)
 {
@@ -108,71 +41,14 @@ void release(void *block)
     (void)pinpool_lazy_free(block, nullptr, 0); // a failure has held the block back
 }
 
-bool is_lack_of_room(pinpool_status status)
-{
-    return status == PINPOOL_ERR_BUDGET || status == PINPOOL_ERR_NO_MEMORY;
-}
-
-[[noreturn]] void fail(pinpool_status status)
-{
-    if (is_lack_of_room(status))
-        C10_THROW_ERROR(OutOfMemoryError, std::string("pinpool: ") + pinpool_last_error());
-    C10_THROW_ERROR(Error, std::string("pinpool: ") + pinpool_last_error());
-}
-
-void check(pinpool_status status)
-{
-    if (status != PINPOOL_OK)
-        fail(status);
-}
-
-c10::Stream current_stream()
-{
-    auto *cuda = c10::impl::getDeviceGuardImpl(at::kCUDA);
-    return cuda->getStream(cuda->getDevice());
-}
-
 // A request that is no larger fits any idle chunk, so it never makes the pool unpin one.
 constexpr size_t MIN_CHUNK = 2 << 20;
 
-// PyTorch hands out a fixed set for each priority, in turn. Other threads' draws take some out of
-// each round, so there are many rounds.
-void watch_streams_of(c10::Device device)
-{
-    constexpr int HIGHEST_PRIORITY = -3, DRAWS = 32 * 32;
-    auto *cuda = c10::impl::getDeviceGuardImpl(at::kCUDA);
-    std::set<CUstream_st *> handles{nullptr};
-    for (int priority = HIGHEST_PRIORITY; priority <= 0; priority++) {
-        for (int draw = 0; draw < DRAWS; draw++)
-            handles.insert(handle_of(cuda->getNewStream(device, priority)));
-    }
-    std::vector<pinpool_device_stream> streams;
-    streams.reserve(handles.size());
-    for (CUstream_st *handle : handles)
-        streams.push_back({handle, device.index()});
-    check(pinpool_lazy_watch(streams.data(), streams.size()));
-}
-
-// So that the pool's growth does not wait for their work.
-void watch_streams()
-{
-    static std::atomic<bool> is_watched[std::numeric_limits<c10::DeviceIndex>::max()];
-    c10::DeviceIndex count = c10::impl::getDeviceGuardImpl(at::kCUDA)->deviceCount();
-    for (c10::DeviceIndex gpu = 0; gpu < count; gpu++) {
-        if (!is_watched[gpu] && at::detail::getCUDAHooks().hasPrimaryContext(gpu)) {
-            watch_streams_of({at::kCUDA, gpu});
-            is_watched[gpu] = true;
-        }
-    }
-}
-
 // PyTorch's own allocator keeps the tensors from before, and those that graphs make.
-class Allocator final : public at::HostAllocator
+class Allocator final : public Forwarding
 {
   public:
-    explicit Allocator(at::HostAllocator *previous) : previous(previous)
-    {
-    }
+    using Forwarding::Forwarding;
 
     void serve(const char *pools_options)
     {
@@ -247,8 +123,8 @@ class Allocator final : public at::HostAllocator
             add(sums.active_requests, requests);
             add(sums.active_bytes, bytes);
         });
-        add(sums.pins, pins);
-        add(sums.pinned_bytes, pinned_bytes);
+        add(sums.pins, pinned.pins);
+        add(sums.pinned_bytes, pinned.bytes);
         stats.num_host_alloc = sums.pins.allocated;
         stats.num_host_free = sums.pins.freed;
         return stats;
@@ -291,46 +167,6 @@ class Allocator final : public at::HostAllocator
         }
         pinpool_lazy_flush();
     }
-
-    void release_pool(c10::MempoolId_t id) override
-    {
-        previous->release_pool(id);
-    }
-#endif
-
-#if PYTORCH_MINOR >= 14
-    // The memory snapshot shows PyTorch's own blocks.
-    void record_history(bool enabled, c10::CachingDeviceAllocator::CreateContextFn recorder,
-                        size_t max_entries, c10::CachingDeviceAllocator::RecordContext when,
-                        bool clears) override
-    {
-        previous->record_history(enabled, recorder, max_entries, when, clears);
-    }
-
-    bool is_history_enabled() const override
-    {
-        return previous->is_history_enabled();
-    }
-
-    std::vector<at::HostSegmentInfo> get_segments() override
-    {
-        return previous->get_segments();
-    }
-
-    std::vector<c10::CachingDeviceAllocator::TraceEntry> get_traces() override
-    {
-        return previous->get_traces();
-    }
-
-    void record_external_register(void *address, size_t size) override
-    {
-        previous->record_external_register(address, size);
-    }
-
-    void record_external_unregister(void *address) override
-    {
-        previous->record_external_unregister(address);
-    }
 #endif
 
 #if PYTORCH_MINOR >= 16
@@ -345,26 +181,6 @@ class Allocator final : public at::HostAllocator
     {
         previous->end_allocate_current_thread_to_pool(id);
         private_pools_entered = std::max(private_pools_entered - 1, 0);
-    }
-
-    void create_pool(c10::MempoolId_t id) override
-    {
-        previous->create_pool(id);
-    }
-
-    int get_pool_use_count(c10::MempoolId_t id) override
-    {
-        return previous->get_pool_use_count(id);
-    }
-
-    bool retain_pool(c10::MempoolId_t id) override
-    {
-        return previous->retain_pool(id);
-    }
-
-    bool is_host_mem_pool(c10::MempoolId_t id) override
-    {
-        return previous->is_host_mem_pool(id);
     }
 #endif
 
@@ -421,21 +237,14 @@ class Allocator final : public at::HostAllocator
         return known;
     }
 
-    // Needs the mutex. The pool keeps no peak of its pins, so that one is the highest seen here.
+    // Needs stats_mutex.
     void read_pool()
     {
         pinpool_stats stats{};
         pinpool_lazy_flush();
         if (used)
             check(pinpool_get_stats(pool(), &stats, sizeof stats));
-        if (stats.pin_calls < last.pin_calls) // it is another pool now
-            last = {};
-        advance(pins, stats.pin_calls - last.pin_calls,
-                stats.pin_calls - std::min(stats.unpin_calls, stats.pin_calls));
-        advance(pinned_bytes, stats.total_pinned_bytes - last.total_pinned_bytes,
-                stats.pinned_bytes);
-        pinned_bytes.peak = static_cast<int64_t>(stats.peak_pinned_bytes);
-        last = stats;
+        pinned.follow(stats);
     }
 
     void reset_all(void (at::Stat::*reset)())
@@ -445,12 +254,11 @@ class Allocator final : public at::HostAllocator
         std::lock_guard<std::mutex> lock(stats_mutex);
         read_pool();
         active.update([&](at::Stat &requests, at::Stat &bytes) {
-            for (at::Stat *stat : {&requests, &bytes, &pins, &pinned_bytes})
+            for (at::Stat *stat : {&requests, &bytes, &pinned.pins, &pinned.bytes})
                 (stat->*reset)();
         });
     }
 
-    at::HostAllocator *const previous;
     std::atomic<bool> serves{false};
     std::string options; // for a forked child; fixed once it serves
     std::atomic<int> captures{0};
@@ -458,8 +266,7 @@ class Allocator final : public at::HostAllocator
                   std::function<bool(c10::Stream)>>
         filters;
     std::atomic<pinpool_pool *> own_pool{nullptr};
-    at::Stat pins, pinned_bytes; // these and last need stats_mutex
-    pinpool_stats last{};
+    Pinned pinned; // needs stats_mutex
     static inline thread_local int private_pools_entered = 0;
 };
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 OLDEST, NEWEST = (2, 8), (2, 16)
 SOURCES = [Path(__file__).with_name(name) for name in ("allocator.cpp", "storages.cpp")]
+_OWN_HEADERS = sorted(Path(__file__).parent.glob("*.hpp"))
 LIBRARIES = ("torch_cpu", "c10", "c10_cuda", "shm")
 
 # They lay out the classes that the shim derives from, or calls through.
@@ -23,7 +24,7 @@ _HEADERS = """
 def fingerprint(include: Path, minor: int, *, has_cxx11_abi: bool) -> str:
     """Nightly and vendor builds can share a version, but not a layout."""
     digest = hashlib.sha256(f"{os.uname().machine} {has_cxx11_abi}".encode())
-    for file in [*SOURCES, *map(include.joinpath, _HEADERS.split())]:
+    for file in [*SOURCES, *_OWN_HEADERS, *map(include.joinpath, _HEADERS.split())]:
         digest.update(file.read_bytes() if file.exists() else b"none")
     return f"torch-2.{minor}-{digest.hexdigest()[:16]}"
 
