@@ -29,7 +29,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix: # a job each, because a runner's disk holds one PyTorch
-        parts: [ci long-python, release fuzzers, variants, python-asan, mutants, loaders, oldest-pytorch, oldest-install, newest-pytorch]
+        parts: [ci long-python long-interposer, release fuzzers, variants aarch64, python-asan, mutants, loaders, oldest-pytorch, oldest-install, newest-pytorch]
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2

@@ -17,6 +17,8 @@ REPEATED = {
     "--installed": ("loader/", "memory/", "transfer/"),
     "--no-shim": ("loader/receive/", "memory/", "transfer/test_trees.py", "transfer/test_snap"),
 }
+# Those that take a second pass long, and are not about who protects a copy.
+SLOW_TO_REPEAT = ("loader/ipc/", "loader/worker/", "loader/test_", "transfer/test_safetensors.py")
 PRELUDES = {
     "--installed": "import pinpool.torch; pinpool.torch.install()\n",
     "--no-shim": "import pinpool.torch; pinpool.torch._allocator.build.OLDEST = (9, 9)\n",
@@ -67,11 +69,20 @@ def pytest_collection_modifyitems(config, items):
 
     items[:] = filter(is_wanted, items)
     for item in items:
-        if pass_of(config) and item.get_closest_marker("slow"):
+        is_slow = item.get_closest_marker("slow") or (
+            lies_in(item, SLOW_TO_REPEAT) and not item.get_closest_marker("installed")
+        )
+        if pass_of(config) and is_slow:
             item.add_marker(pytest.mark.long)
         if marker := item.get_closest_marker("gpu" if runtime.SIMULATED else "simulator"):
             needed = "a GPU" if runtime.SIMULATED else "the simulator"
             item.add_marker(pytest.mark.skip(reason=f"needs {needed}: {marker.args[0]}"))
+
+
+def pytest_collection_finish():
+    """Each of the tests' many collections would otherwise walk all that PyTorch has imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

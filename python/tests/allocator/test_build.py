@@ -74,6 +74,7 @@ def test_a_pytorch_without_its_headers_is_a_clear_error(monkeypatch, tmp_path):
         build.load()
 
 
+@pytest.mark.long
 def test_it_says_that_it_compiles_and_does_so_once_and_a_ready_one_needs_no_folder(tmp_path, cache):
     program = f"""
         import pathlib, pinpool, runtime, torch

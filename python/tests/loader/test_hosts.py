@@ -18,21 +18,18 @@ EVERY_MODE = """
 
 
 @pytest.mark.simulator("it makes the driver refuse")
-@pytest.mark.slow
 @pytest.mark.shim
 def test_where_registering_is_forbidden_each_loader_warns_once():
     output = run_with("", EVERY_MODE, PINPOOL_SIM_LACKS="register")
     assert output.count("FallbackWarning") == output.count("cudaHostRegister") == 2
 
 
-@pytest.mark.slow
 def test_under_a_limit_on_file_sizes_the_loader_works_as_the_stock_one():
     limit = "\n    import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2 * MIB, 2 * MIB))"
     output = run_with("", limit + EVERY_MODE)
     assert output.count("FallbackWarning") == output.count("ulimit -f") == 2
 
 
-@pytest.mark.slow
 def test_a_hundred_thousand_kept_tensors_need_no_descriptors():
     run_with("", """
         import resource
@@ -45,7 +42,6 @@ def test_a_hundred_thousand_kept_tensors_need_no_descriptors():
     """)  # fmt: skip
 
 
-@pytest.mark.slow
 def test_no_kind_of_batch_needs_dev_shm():
     mount = "mount -t tmpfs -o size=200k tmpfs /dev/shm"
     if subprocess.run(["unshare", "-m", "sh", "-c", mount], capture_output=True).returncode:
@@ -60,7 +56,6 @@ def test_no_kind_of_batch_needs_dev_shm():
 
 
 @pytest.mark.simulator("it makes the driver fail")
-@pytest.mark.slow
 @pytest.mark.shim
 def test_any_error_from_registering_only_costs_a_copy():
     output = run_with("", """
@@ -77,7 +72,6 @@ def test_any_error_from_registering_only_costs_a_copy():
     assert output.count("FallbackWarning") == 10
 
 
-@pytest.mark.slow
 def test_where_a_file_can_have_no_holes_memory_still_goes_back():
     """A filter refuses fallocate, as gVisor does."""
     if not (call := {"x86_64": 285, "aarch64": 47}.get(os.uname().machine)):
@@ -106,7 +100,6 @@ def test_where_a_file_can_have_no_holes_memory_still_goes_back():
 
 
 @pytest.mark.simulator("a real driver needs far more address space than it uses")
-@pytest.mark.slow
 def test_under_a_limit_on_address_space_a_worker_maps_only_its_own_batch():
     run_with("", """
         import resource

@@ -53,7 +53,6 @@ WORKERS = {
 
 @pytest.mark.parametrize("workers", WORKERS.values(), ids=WORKERS)
 @pytest.mark.parametrize(("dataset", "arguments"), CASES.values(), ids=CASES)
-@pytest.mark.slow
 def test_batches_are_the_stock_loaders(mode, dataset, arguments, workers):
     assert_as_stock(mode, dataset, **copy.deepcopy(arguments), **workers)
 
@@ -123,7 +122,6 @@ def test_samples_that_nothing_keeps_alive_are_refused(kind):
         ("forkserver", {"pin_memory": True}),
     ],
 )
-@pytest.mark.slow
 def test_workers_that_are_not_forks_give_the_same(method, mode):
     spawn = {"num_workers": 2, "multiprocessing_context": method, "persistent_workers": True}
     loader = assert_as_stock(mode, Made(samples.nested), batch_size=4, shuffle=True, **spawn)
@@ -218,7 +216,6 @@ def slow(index):
         (slow, {"num_workers": 1, "timeout": 0.01}),
     ],
 )
-@pytest.mark.slow
 def test_errors_are_the_stock_loaders_and_come_in_their_place(mode, make, arguments):
     def outcomes(loader):
         batches = iter(loader)

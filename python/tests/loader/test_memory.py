@@ -96,7 +96,6 @@ def test_a_giant_batchs_room_goes_back_and_the_usual_room_stays(mode, persistent
         assert shared_bytes() == 0  # as with the stock loader
 
 
-@pytest.mark.slow
 def test_loaders_that_are_used_in_turn_share_their_room(mode):
     lists = [[size * MIB] * 14 for size in (9, 4, 12, 9)]
     loaders = [DataLoader(Filled(sizes), num_workers=2, **mode) for sizes in lists]
@@ -202,7 +201,6 @@ def test_a_batch_too_large_for_the_cap_falls_back_with_one_warning(mode, collate
     assert loader.stats().slow_reasons == {"the channel could not pin it": 3}
 
 
-@pytest.mark.slow
 def test_a_budget_too_small_for_the_prefetch_only_slows_loaders_down():
     output = run_with("max_pinned=48M", f"""
         rows = [(Filled([9 * MIB] * 30)[index], index) for index in range(30)]

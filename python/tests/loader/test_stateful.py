@@ -59,7 +59,6 @@ def labels(batches):
 
 @pytest.mark.parametrize("workers", WORKERS.values(), ids=WORKERS)
 @pytest.mark.parametrize("arguments", DATA.values(), ids=DATA)
-@pytest.mark.slow
 def test_a_state_of_either_resumes_in_the_other(arguments, workers):
     def make(kind):
         own = {"device": "cuda"} if kind is Ours else {}
@@ -143,7 +142,6 @@ def test_the_patch_covers_torchdatas_class():
     assert samples.fast_batches_of(second) == 8
 
 
-@pytest.mark.slow
 def test_only_that_class_needs_torchdata():
     assert "pip install torchdata" in run_python("""
         import sys

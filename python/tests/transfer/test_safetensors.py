@@ -54,7 +54,6 @@ def test_a_real_checkpoint_loads(model):
     assert list(ours) == list(theirs)
 
 
-@pytest.mark.slow
 def test_the_example_saves_the_state_after_its_first_step(tmp_path):
     example, folder = Path(__file__).parents[3] / "examples/checkpoint.py", tmp_path / "weights"
     weights = pytest.importorskip("torchvision").models.resnet50().state_dict()

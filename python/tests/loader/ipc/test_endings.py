@@ -183,7 +183,7 @@ def test_a_worker_that_is_killed_at_any_moment_raises_on_another_thread(seed, ti
     assert len(errors) == 1 and "exited unexpectedly" in errors[0]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_workers_leave_when_their_trainer_is_killed_at_any_moment():
     """Some are blocked in sending, some in a sample, and a bystander has inherited the sockets."""
     run_python("""

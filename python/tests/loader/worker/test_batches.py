@@ -42,7 +42,6 @@ def collate_fn(request):
 
 
 @with_and_without_workers
-@pytest.mark.slow
 def test_a_frameworks_batch_has_the_stock_loaders_type_and_values(mode, collate_fn, workers):
     ours = first_of(DataLoader, collate_fn, workers, **mode)
     stock = first_of(data.DataLoader, collate_fn, workers, pin_memory="pin_memory" in mode)
@@ -337,7 +336,6 @@ def test_another_collate_fn_may_resize_its_zeros():
     assert [len(batch) // MIB for batch in loader] == [2, 2, 2, 3, 2]
 
 
-@pytest.mark.slow
 def test_pinning_a_workers_batch_leaves_pytorchs_thread_pool_asleep():
     runtime.run_python("""
         import os, pinpool.torch, samples, torch
