@@ -12,7 +12,7 @@ dnl Keeps make from writing over the checkout's own configure.
 AM_MAINTAINER_MODE
 
 dnl libtool's current:revision:age. It follows the interface, not the package's version.
-AC_SUBST([LIBRARY_VERSION], [1:0:1])
+AC_SUBST([LIBRARY_VERSION], [2:0:2])
 
 AC_CANONICAL_HOST
 AS_CASE([$host_os], [linux*], [], [AC_MSG_ERROR([pinpool runs on Linux only])])

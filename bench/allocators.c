@@ -48,34 +48,7 @@ static struct footprint pool_footprint(void)
 }
 
 static const struct allocator pinpool = {
-    "pinpool", pool_reset, pool_alloc, pool_free, pool_free_async, pool_footprint,
-};
-
-static void reset_nothing(void)
-{
-}
-
-static struct buffer bare_alloc(size_t size)
-{
-    void *data;
-    CUDA(cudaHostAlloc(&data, size, cudaHostAllocDefault));
-    return (struct buffer){data, NULL};
-}
-
-static void bare_free(struct buffer buffer)
-{
-    CUDA(cudaFreeHost(buffer.data));
-}
-
-/* cudaFreeHost waits for every stream. */
-static void bare_free_async(struct buffer buffer, cudaStream_t stream)
-{
-    (void)stream;
-    bare_free(buffer);
-}
-
-static const struct allocator hostalloc = {
-    "cudaHostAlloc", reset_nothing, bare_alloc, bare_free, bare_free_async, NULL,
+    OURS, pool_reset, pool_alloc, pool_free, pool_free_async, pool_footprint,
 };
 
 #if CUDART_VERSION >= 12020
@@ -110,7 +83,8 @@ static void cuda_pool_free(struct buffer buffer)
 static const struct allocator *open_cuda_pool(void)
 {
     static const struct allocator allocator = {
-        "CUDA pool", cuda_pool_reset, cuda_pool_alloc, cuda_pool_free, cuda_pool_free_async, NULL,
+        "CUDA's host pool", cuda_pool_reset,      cuda_pool_alloc,
+        cuda_pool_free,     cuda_pool_free_async, NULL,
     };
     struct cudaMemPoolProps properties = {.allocType = cudaMemAllocationTypePinned,
                                           .location.type = cudaMemLocationTypeHostNuma};
@@ -134,7 +108,6 @@ static const struct allocator *open_cuda_pool(void)
 void find_allocators(const char *pytorch_library, bool simulated)
 {
     allocators[PINPOOL] = &pinpool;
-    allocators[HOSTALLOC] = &hostalloc;
     allocators[CUDA_POOL] = simulated ? NULL : open_cuda_pool();
 #ifdef WITH_JEMALLOC
     find_jemalloc();

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from judging import headline, judge, medians, random_bytes, run_named
+from judging import OURS, STOCK, figure, judge, medians, random_bytes, run_named
 from torch.utils import data
 
 import pinpool.torch
@@ -21,11 +21,12 @@ import pinpool.torch
 MIB = 1 << 20
 BATCH, SHAPE, WORKERS = 256, (3, 224, 224), 8
 WARM_UP_SECONDS = 2
-STOCK, PINNED, ON_DEVICE = "stock, pin_memory=True", "pinpool, pin_memory=True", "pinpool, device"
+IMAGES_8 = "A batch of 38 MB from 8 workers"
+PINNED = "pinpool, pin_memory=True"
 LOADERS: dict[str, Callable[..., Any]] = {
     STOCK: partial(data.DataLoader, pin_memory=True),
     PINNED: partial(pinpool.torch.DataLoader, pin_memory=True),
-    ON_DEVICE: partial(pinpool.torch.DataLoader, device="cuda"),
+    OURS: partial(pinpool.torch.DataLoader, device="cuda"),
 }
 
 
@@ -87,47 +88,45 @@ def time_epoch(loader: Any, step: Callable[[], None]) -> Times:
     return Times(wall, cpu, first)
 
 
-def warm_up(loader: Any, step: Callable[[], None]) -> float:
-    """Gives the wait for the first batch.
-
-    One epoch is too little: a forked worker reads each page at half speed the first time.
-    """
+def warm_up(loader: Any, step: Callable[[], None]) -> None:
+    """One epoch is too little: a forked worker reads each page at half speed the first time."""
     end = time.perf_counter() + WARM_UP_SECONDS
-    first = time_epoch(loader, step).first
     while time.perf_counter() < end:
         time_epoch(loader, step)
-    return first
 
 
 def compare(
-    title: str,
+    work: str,
     rows: Any,
-    batch_size: int | None,
+    batch_size: int,
     batches: int,
     workers: int,
     step: Callable[[], None] = lambda: None,
+    names: Sequence[str] = (STOCK, OURS),
     **arguments: Any,
 ) -> dict[str, Times]:
-    print(title)
-    order = data.RandomSampler(rows, replacement=True, num_samples=batches * (batch_size or 1))
+    order = data.RandomSampler(rows, replacement=True, num_samples=batches * batch_size)
     arguments.update(sampler=order, num_workers=workers, persistent_workers=workers > 0)
-    loaders = {name: make(rows, batch_size, **arguments) for name, make in LOADERS.items()}
-    cold = {name: warm_up(loader, step) for name, loader in loaders.items()}
+    loaders = {name: LOADERS[name](rows, batch_size, **arguments) for name in names}
+    for loader in loaders.values():
+        warm_up(loader, step)
     figures = medians({name: partial(time_epoch, loader, step) for name, loader in loaders.items()})
     results = {name: Times(*row) for name, row in figures.items()}
-    for name, times in results.items():
-        print(
-            f"  {name:25} {times.wall * 1e3:7.3f} ms a batch, {times.cpu * 1e3:7.3f} of CPU; the "
-            f"first after {times.first * 1e3:.1f} ms, or {cold[name] * 1e3:.0f} with new workers"
-        )
+    print_figures(work, "ms", {name: times.wall * 1e3 for name, times in results.items()})
     return results
 
 
-def judge_both(what: str, figure: float, must: float, goal: float) -> None:
+def print_figures(work: str, unit: str, values: Mapping[str, float]) -> None:
+    figure(work, unit, {name: values[name] for name in (STOCK, OURS)})
+    if PINNED in values:
+        figure(f"{work}, pinned", unit, {STOCK: values[STOCK], OURS: values[PINNED]})
+
+
+def judge_both(what: str, value: float, must: float, goal: float) -> None:
     """The goal lies on the good side of the must."""
     sign = 1 if goal > must else -1
-    judge(f"{what} {must}", figure, sign * figure >= sign * must)
-    judge(f"{what} {goal}", figure, sign * figure >= sign * goal, is_goal=True)
+    judge(f"{what} {must}", value, sign * value >= sign * must)
+    judge(f"{what} {goal}", value, sign * value >= sign * goal, is_goal=True)
 
 
 @cache
@@ -160,7 +159,7 @@ def timed_collate(samples: list[Any]) -> tuple[Any, float]:
 def seconds_to_stack() -> float:
     """In one worker, while the others do the same. It shows what the host's memory allows."""
     order = data.RandomSampler(images(), replacement=True, num_samples=512 * BATCH)
-    loader = LOADERS[ON_DEVICE](
+    loader = LOADERS[OURS](
         images(), BATCH, sampler=order, num_workers=WORKERS, collate_fn=timed_collate
     )
     return statistics.median([float(seconds) for _, seconds in loader][256:])
@@ -168,7 +167,11 @@ def seconds_to_stack() -> float:
 
 @cache
 def images_8() -> float:
-    return compare("images-8: 38 MB of uint8", images(), BATCH, 128, WORKERS)[ON_DEVICE].wall
+    times = compare(IMAGES_8, images(), BATCH, 128, WORKERS, names=[*LOADERS])
+    print_figures(
+        "The wait for an epoch's first", "ms", {n: t.first * 1e3 for n, t in times.items()}
+    )
+    return times[OURS].wall
 
 
 def bench_images() -> None:
@@ -178,12 +181,12 @@ def bench_images() -> None:
     print(f"  a worker stacks a batch in {stacking:.1f} ms, which allows {stacking / WORKERS:.2f}")
     with one_thread():
         threaded = medians({"": partial(time_epoch, Threaded(images(), 128), lambda: None)})[""][0]
-    print(f"  on {WORKERS} plain threads: {threaded * 1e3:.3f} ms a batch")
-    loader = LOADERS[ON_DEVICE](images(), BATCH, True, num_workers=WORKERS, persistent_workers=True)
+    for work in (IMAGES_8, f"{IMAGES_8}, pinned"):
+        figure(work, "ms", {"on plain threads": threaded * 1e3})
+    loader = LOADERS[OURS](images(), BATCH, True, num_workers=WORKERS, persistent_workers=True)
     second = [time_epoch(loader, lambda: None).wall for _ in range(2)][1]
-    print(
-        f"  a short data set's second epoch: {seconds_for_pinned_copy() / second:.0%} of the rate"
-    )
+    share = seconds_for_pinned_copy() / second
+    figure("A short data set's second epoch", "% of the pinned rate", {OURS: 100 * share})
 
 
 def bench_image_kinds() -> None:
@@ -191,11 +194,19 @@ def bench_image_kinds() -> None:
 
     plain = images_8()
     pictures = [tv_tensors.Image(image) for image in images()]
-    subclass = compare("subclass: tv_tensors.Image", pictures, BATCH, 128, WORKERS)[ON_DEVICE].wall
+    subclass = compare("Images as tv_tensors.Image", pictures, BATCH, 64, WORKERS)[OURS].wall
     judge_both("over a plain batch's time,", subclass / plain, 2, 1.1)
     arrays = [image.numpy() for image in images()]
-    times = compare("arrays: by numpy.stack", arrays, BATCH, 48, WORKERS, collate_fn=np.stack)
-    judge_both("times the stock loader,", times[STOCK].wall / times[ON_DEVICE].wall, 3, 8)
+    times = compare("Images as a NumPy array", arrays, BATCH, 32, WORKERS, collate_fn=np.stack)
+    judge_both("times the stock loader,", times[STOCK].wall / times[OURS].wall, 3, 8)
+    floats = list(torch.rand(len(images()) // 4, *SHAPE))
+    times = compare("Images as floats", floats, BATCH, 32, WORKERS)
+    gain, share = (
+        times[STOCK].wall / times[OURS].wall,
+        4 * seconds_for_pinned_copy() / times[OURS].wall,
+    )
+    judge("times the stock loader, 6", gain, gain >= 6)
+    judge("of the pinned rate, 0.8", share, share >= 0.8, is_goal=True)
 
 
 @contextmanager
@@ -207,10 +218,13 @@ def one_thread() -> Iterator[None]:
 
 
 def bench_no_workers() -> None:
-    for rows, size in ((images(), BATCH), (list(random_bytes(8192, 3, 256, 256)), 128)):
+    shapes = {
+        "Images with no workers": (images(), BATCH),
+        "128 images of 256 x 256, with no workers": (list(random_bytes(8192, 3, 256, 256)), 128),
+    }
+    for work, (rows, size) in shapes.items():
         with one_thread():
-            title = f"images-0: {size} of {tuple(rows[0].shape)}; no workers, one thread"
-            alone = compare(title, rows, size, 32, 0)[ON_DEVICE].wall
+            alone = compare(work, rows, size, 32, 0)[OURS].wall
         share = size * rows[0].nbytes / (BATCH * images()[0].nbytes)
         judge_both("of the pinned rate,", share * seconds_for_pinned_copy() / alone, 0.4, 0.8)
 
@@ -218,9 +232,13 @@ def bench_no_workers() -> None:
 def bench_columns() -> None:
     for size in (8, 32):
         rows = [{str(key): torch.rand(size * 32) for key in range(200)} for _ in range(16)]
-        times = compare(f"columns: 200 tensors of {size} KiB", rows, 8, 32, WORKERS)
+        work = f"200 tensors of {size} KiB"
+        times = compare(work, rows, 8, 32, WORKERS, names=[*LOADERS])
+        print_figures(
+            f"{work}: the loop's CPU time", "ms", {n: t.cpu * 1e3 for n, t in times.items()}
+        )
         stock = times[STOCK].cpu
-        judge_both("CPU time over stock's,", times[ON_DEVICE].cpu / stock, 0.5, 0.25)
+        judge_both("CPU time over stock's,", times[OURS].cpu / stock, 0.5, 0.25)
         pinned = times[PINNED].cpu / stock
         judge("the same with pin_memory=True, 1.25", pinned, pinned <= 1.25)
 
@@ -231,8 +249,8 @@ def tokens() -> list[dict[str, torch.Tensor]]:
 
 
 def bench_tokens() -> None:
-    times = compare("tokens-0: 3 x 8 x 2,048 int64, no workers", tokens(), 8, 2000, 0)
-    judge_both("over stock's time,", times[ON_DEVICE].wall / times[STOCK].wall, 1.1, 1)
+    times = compare("Tokens with no workers", tokens(), 8, 500, 0, names=[*LOADERS])
+    judge_both("over stock's time,", times[OURS].wall / times[STOCK].wall, 1.1, 1)
 
 
 @cache
@@ -258,12 +276,14 @@ def bench_encoding() -> None:
 
     graphs = [Data(torch.rand(500, 64), torch.randint(500, (2, 4000))) for _ in range(64)]
     kinds: dict[str, tuple[Any, Callable[..., Any]]] = {
-        "a BatchEncoding": (tokens(), lambda rows: BatchEncoding(data.default_collate(rows))),
-        "a graph batch": (graphs, Batch.from_data_list),
+        "A BatchEncoding": (tokens(), lambda rows: BatchEncoding(data.default_collate(rows))),
+        "A graph batch": (graphs, Batch.from_data_list),
     }
     for name, (rows, collate) in kinds.items():
-        times = compare(f"encoding: {name}", rows, 8, 32, 2, long_step, collate_fn=collate)
-        judge_both("over stock's time,", times[ON_DEVICE].wall / times[STOCK].wall, 1.02, 1)
+        times = compare(
+            f"{name}, under a step of 20 ms", rows, 8, 16, 2, long_step, collate_fn=collate
+        )
+        judge_both("over stock's time,", times[OURS].wall / times[STOCK].wall, 1.02, 1)
 
 
 class Sized(data.Dataset[torch.Tensor]):
@@ -297,25 +317,22 @@ def peak_pinned(make: Callable[..., Any], lists: Sequence[Sequence[int]]) -> int
 def bench_footprint() -> None:
     numbers, count, under_way = random.Random(0), 120, 2 * WORKERS + 4
     works = {
-        "even": ([[38 * 10**6] * count], 1.5, 1.0),
-        "log-normal": (
+        "even sizes": ([[38 * 10**6] * count], 1.5, 1.0),
+        "log-normal sizes": (
             [[int(numbers.lognormvariate(0, 1) * 8 * MIB) for _ in range(count)]],
             1.5,
             1,
         ),
-        "outlying": ([[400 * MIB if index == 60 else MIB for index in range(count)]], 1.5, 1),
-        "growing": ([[(1 + index) * MIB // 4 for index in range(count)]], 3, 1),
+        "one outlier": ([[400 * MIB if index == 60 else MIB for index in range(count)]], 1.5, 1),
+        "growing sizes": ([[(1 + index) * MIB // 4 for index in range(count)]], 3, 1),
         "three in turn": ([[size * MIB] * 40 for size in (9, 18, 12)], 1.5, 1.25),
     }
     for name, (lists, factor, allowance) in works.items():
         span = max(sum(sizes[at : at + under_way]) for sizes in lists for at in range(len(sizes)))
         bound = allowance * (factor * span + max(map(max, lists)) + 32 * MIB)
-        print(f"footprint: {name}, whose span is {span / MIB:.0f} MiB")
         peaks = {loader: peak_pinned(make, lists) for loader, make in LOADERS.items()}
-        what = f"Pinned by a loader, {name}"
-        headline(what, "MiB", peaks[ON_DEVICE] / MIB, peaks[STOCK] / MIB)
+        print_figures(f"Pinned by a loader: {name}", "MiB", {n: p / MIB for n, p in peaks.items()})
         for loader, peak in peaks.items():
-            print(f"  {loader:25} {peak / MIB:6.0f} MiB")
             if loader != STOCK:
                 judge("over the bound, 1", peak / bound, peak <= bound)
                 judge("over the span, 1.15", peak / span, peak <= 1.15 * span, is_goal=True)

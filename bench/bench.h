@@ -10,9 +10,10 @@
 
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
+#define GIB ((size_t)1 << 30)
 
 enum { REPEATS = 5, MAX_THREADS = 16 };
-enum contender { PINPOOL, PYTORCH, CUDA_POOL, HOSTALLOC, JEMALLOC, PINPOOL_JEMALLOC, CONTENDERS };
+enum contender { PINPOOL, PYTORCH, CUDA_POOL, JEMALLOC, PINPOOL_JEMALLOC, CONTENDERS };
 
 /* sources.c */
 enum source { ON_HOSTALLOC, ON_REGISTER, ON_SHARED, ON_VMM, SOURCES };
@@ -41,6 +42,16 @@ double run_threads(int threads, void (*work)(void *shared, int thread), void *sh
 /* Made on first use, and kept. */
 cudaStream_t stream_number(size_t index);
 
+/* Prints a line that publish.py reads. It leaves out a contender whose value is 0. */
+struct entry {
+    const char *contender; /* STOCK, OURS, or a rival's description */
+    double value;
+};
+#define STOCK "stock"
+#define OURS "pinpool"
+#define FIGURE(work, unit, ...) print_figure(work, unit, (struct entry[]){__VA_ARGS__, {0}})
+void print_figure(const char *work, const char *unit, const struct entry *entries);
+
 /* These end a row with its verdict, and count the misses. */
 void judge_at_least(const char *what, double value, double must, double goal);
 void judge_at_most(const char *what, double value, double must, double goal);
@@ -49,18 +60,14 @@ extern int targets_missed;
 void bench_calls(void);
 void bench_jemalloc(void);
 void bench_scaling(void);
-void bench_pin(void);
-void bench_reserve(void);
-void bench_stall(void);
-void bench_decay(void);
-void bench_source_calls(void);
+void bench_sources(void);
 void bench_staging(void);
-void bench_staging_sizes(void);
 void bench_channel(void);
 void bench_replacements(void);
 void bench_overlap(void);
 void bench_memory(void);
 void bench_jemalloc_memory(void);
+void bench_kept(void);
 void bench_memory_with_copies(void);
 
 #endif

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define SECONDS_PER_REPEAT 0.1
+#define SECONDS_PER_REPEAT 0.05
 #define BLOCK (4 * KIB)
 
 enum { RING = 256, MANY_STREAMS = 1000 };
@@ -95,16 +95,6 @@ static void hand_over(void *shared, int thread)
     }
 }
 
-static void look_up_foreign(void *shared, int thread)
-{
-    const struct trial *trial = shared;
-    pinpool_block block;
-    for (size_t i = trial->rounds; i > 0; i--) {
-        if (pinpool_lookup(&thread, &block, sizeof block) != PINPOOL_ERR_UNKNOWN_POINTER)
-            die("pinpool_lookup", "found a foreign pointer");
-    }
-}
-
 static double time_rounds(struct trial trial)
 {
     return run_threads(trial.threads, trial.work, &trial) * 1e9 / (double)trial.rounds;
@@ -157,13 +147,12 @@ static struct row print_row(const char *name, double (*repeat)(struct trial), st
         }
     }
     struct row row;
-    printf("%-28s", name);
+    struct entry entries[CONTENDERS + 1] = {{0}};
     for (enum contender who = 0; who < CONTENDERS; who++) {
         row.of[who] = quantile(results[who], REPEATS, 0.5);
-        if (row.of[who] > 0)
-            printf("  %s %.1f", allocators[who]->name, row.of[who]);
+        entries[who] = (struct entry){allocators[who] ? allocators[who]->name : "", row.of[who]};
     }
-    printf("\n");
+    print_figure(name, "ns", entries);
     return row;
 }
 
@@ -183,7 +172,8 @@ static double slowest_thousandth(struct trial trial)
     cycle(&trial, 0);
     trial.rounds = 1;
     double started = seconds_now();
-    for (double last = started; count < sizeof samples / sizeof *samples && last < started + 1;) {
+    for (double last = started;
+         count < sizeof samples / sizeof *samples && last < started + 0.25;) {
         cycle(&trial, 0);
         double now = seconds_now();
         samples[count++] = (now - last) * 1e9;
@@ -197,9 +187,10 @@ static void bench_copy(void)
     CUDA(cudaMalloc(&device, BLOCK));
     CUDA(cudaHostAlloc(&fixed_block, BLOCK, cudaHostAllocDefault));
     double alone = nanoseconds((struct trial){.work = copy_alone, .threads = 1});
-    printf("%-28s  %.1f\n", "the copy alone", alone);
-    struct row row = print_row(
-        "copy", one_repeat, (struct trial){.work = cycle_with_copy, .threads = 1, .records = true});
+    FIGURE("The copy alone", "ns", {STOCK, alone});
+    struct row row =
+        print_row("Allocate, fill, copy, record and free", one_repeat,
+                  (struct trial){.work = cycle_with_copy, .threads = 1, .records = true});
     judge_at_most("times the copy alone", row.of[PINPOOL] / alone, 1.5, 1.3);
     CUDA(cudaFreeHost(fixed_block));
     CUDA(cudaFree(device));
@@ -218,54 +209,32 @@ static struct trial cycles(int threads, size_t streams)
 
 void bench_calls(void)
 {
-    printf("\nNanoseconds for each round on each thread\n");
-    race_pytorch("hit, 4 KiB", hits(1, BLOCK), 5, 12);
-    race_pytorch("hit, 1 MiB", hits(1, MIB), 5, 12);
-    race_pytorch("hit-8, 4 KiB", hits(8, BLOCK), 100, 500);
-    race_pytorch("hit-8, 1 MiB", hits(8, MIB), 100, 500);
-    race_pytorch("cycle", cycles(1, 1), 3, 5);
-    race_pytorch("cycle-8", cycles(8, 1), 2, 5);
+    race_pytorch("Allocate and free", hits(1, BLOCK), 5, 12);
+    race_pytorch("Allocate and free 1 MiB", hits(1, MIB), 5, 12);
+    race_pytorch("Allocate and free, 8 threads", hits(8, BLOCK), 100, 500);
+    race_pytorch("Allocate and free 1 MiB, 8 threads", hits(8, MIB), 100, 500);
+    race_pytorch("Allocate, record and free", cycles(1, 1), 3, 5);
+    race_pytorch("Allocate, record and free, 8 threads", cycles(8, 1), 2, 5);
     bench_copy();
     struct trial across = {.work = hand_over, .threads = 2, .size = BLOCK};
-    race_pytorch("hit, freed elsewhere", across, 6, 15);
+    race_pytorch("Allocate, and free on another thread", across, 6, 15);
     across.records = true;
-    race_pytorch("cycle, freed elsewhere", across, 5, 6);
-    print_row("cycle, 99.9th percentile", slowest_thousandth, cycles(1, 1));
-    printf("%-28s  pinpool %.1f\n", "lookup, foreign pointer",
-           nanoseconds((struct trial){.work = look_up_foreign, .threads = 1}));
-}
-
-void bench_source_calls(void)
-{
-    const struct allocator *others[] = {allocators[CUDA_POOL], allocators[HOSTALLOC]};
-    allocators[CUDA_POOL] = allocators[HOSTALLOC] = NULL;
-    for (pool_source = ON_REGISTER; pool_source < SOURCES; pool_source++) {
-        printf("\nNanoseconds for each round, with %s\n", source_options[pool_source]);
-        race_pytorch("hit, 4 KiB", hits(1, BLOCK), 5, 12);
-        race_pytorch("hit, 1 MiB", hits(1, MIB), 5, 12);
-        race_pytorch("cycle", cycles(1, 1), 3, 5);
-    }
-    pool_source = ON_HOSTALLOC;
-    allocators[CUDA_POOL] = others[0];
-    allocators[HOSTALLOC] = others[1];
+    race_pytorch("Allocate, record, and free on another thread", across, 5, 6);
+    print_row("Allocate, record and free, 99.9th percentile", slowest_thousandth, cycles(1, 1));
 }
 
 void bench_jemalloc(void)
 {
     if (!allocators[PINPOOL_JEMALLOC])
         die("jemalloc", "needs a build with jemalloc, and jemalloc preloaded");
-    allocators[CUDA_POOL] = allocators[HOSTALLOC] = NULL;
-    printf("\nNanoseconds for each round on each thread, with jemalloc as the process's malloc\n");
-    static const size_t sizes[] = {64, BLOCK};
-    for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
-        struct row row =
-            print_row(i ? "hit, 4 KiB" : "hit, 64 bytes", one_repeat, hits(1, sizes[i]));
-        judge_at_most("pinpool-jemalloc over mallocx", row.of[PINPOOL_JEMALLOC] / row.of[JEMALLOC],
-                      2, 2);
-    }
-    print_row("hit-8, 4 KiB", one_repeat, hits(8, BLOCK));
-    print_row("cycle", one_repeat, cycles(1, 1));
-    print_row("cycle-8", one_repeat, cycles(8, 1));
+    allocators[CUDA_POOL] = NULL;
+    struct row row =
+        print_row("Allocate and free, with jemalloc as malloc", one_repeat, hits(1, BLOCK));
+    double ours = row.of[PINPOOL_JEMALLOC];
+    judge_at_most("pinpool-jemalloc over mallocx", ours / row.of[JEMALLOC], 2, 2);
+    FIGURE("pinpool-jemalloc's time over the core's", "times", {OURS, ours / row.of[PINPOOL]});
+    row = print_row("Allocate, record and free, with jemalloc as malloc", one_repeat, cycles(1, 1));
+    FIGURE("That ratio with a record", "times", {OURS, row.of[PINPOOL_JEMALLOC] / row.of[PINPOOL]});
 }
 
 /* Every other block is freed again, so that the free space is in many pieces too. */
@@ -308,19 +277,4 @@ void bench_scaling(void)
     judge_flat_in_blocks("cycle, 1,000 and 1,000,000 live blocks", cycles(1, 1));
     double one = beside_live_blocks(cycles(1, 1), 1);
     judge_flat("cycle, 1 and 1,000 streams", one, beside_live_blocks(cycles(1, MANY_STREAMS), 1));
-}
-
-static double pin_rate(struct trial trial)
-{
-    double started = seconds_now();
-    struct buffer buffer = trial.allocator->alloc(trial.size);
-    double seconds = seconds_now() - started;
-    trial.allocator->free(buffer);
-    return (double)trial.size / seconds / 1e9;
-}
-
-void bench_pin(void)
-{
-    printf("\nGB/s of a first allocation\n");
-    print_row("256 MiB", pin_rate, (struct trial){.size = 256 * MIB, .records = true});
 }

@@ -2,7 +2,6 @@
 #include "bench.h"
 
 #include <pinpool/channel.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -125,8 +124,6 @@ static double channel_rate(pinpool_channel *channel, char *device, void *scratch
 
 void bench_channel(void)
 {
-    printf("\nGB/s from 8 processes that write every byte, in blocks of 8 MiB, all verified "
-           "afterwards\n");
     pinpool_pool *pool;
     pinpool_channel *channel;
     void *device;
@@ -137,7 +134,7 @@ void bench_channel(void)
     POOL(pinpool_channel_create(pool, CHANNEL_BLOCKS * BLOCK, &channel));
     double rate = channel_rate(channel, device, pinned);
     double limit = pinned_rate(device, pinned);
-    printf("channel %.1f  pinned %.1f\n", rate, limit);
+    FIGURE("Eight processes through a channel", "GB/s", {OURS, rate});
     judge_at_least("share of the pinned rate", rate / limit, 0.7, 0.9);
     POOL(pinpool_channel_destroy(channel));
     CUDA(cudaFreeHost(pinned));

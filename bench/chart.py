@@ -1,73 +1,40 @@
-"""Draws a chart of headline rows from bench/run's output: chart.py LOG SVG. It needs matplotlib."""
+"""Draws rows of figures as groups of bars."""
 
 import re
-import sys
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
+from tables import Row
 
-_HEADLINE = re.compile(r"^ +headline, (.+): ([\d.]+) against ([\d.]+) (\w+)$", re.MULTILINE)
-# The headlines that it shows, and their labels. Ties and losses belong here too.
-_SHOWN = {
-    "A step of accelerate": "A loader-bound step, accelerate",
-    "A step of Trainer": "A loader-bound step, Trainer",
-    "A step of timm": "A loader-bound step, timm",
-    "A step of timm, bound by the GPU": "A GPU-bound step, ResNet-50",
-    "A step of timm, bound by decoding": "A step bound by JPEG decoding",
-    "Loading TinyLlama's shapes": "Loading a 2.2 GB model",
-    "Pinned for a snapshot of TinyLlama's shapes": "Pinned for its snapshot",
-    "Pinned by a loader, log-normal": "Pinned by a loader, uneven batches",
-    "Pinned by a loader, outlying": "Pinned by a loader, one huge batch",
-    "Pinned by a loader, even": "Pinned by a loader, even batches",
-}
-_BAR = 0.38
-_Row = tuple[float, float, str]  # pinpool's figure, PyTorch's, and their unit
+_COLOURS = {"Stock": "#b4b4b4", "Best rival": "#e0a458", "pinpool": "#2166ac"}
+_BAR = 0.28
 
 
-def read_headlines(log: str) -> dict[str, _Row]:
-    """By their labels. Of a benchmark that ran twice, the last run counts."""
-    found = {
-        what: (float(ours), float(stock), unit)
-        for what, ours, stock, unit in _HEADLINE.findall(log)
-    }
-    if missing := [what for what in _SHOWN if what not in found]:
-        print(f"The log lacks these headlines: {'; '.join(missing)}", file=sys.stderr)
-    return {label: found[what] for what, label in _SHOWN.items() if what in found} or sys.exit(1)
+def _value_in(cell: str) -> float:
+    number = re.match(r"\**(\d[\d,]*\.?\d*)", cell)
+    return float(number[1].replace(",", "")) if number else 0
 
 
-def rounded(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
-
-
-def draw(headlines: dict[str, _Row]) -> Figure:
-    rows = [*headlines.values()]
-    figure = Figure((8, 0.9 + 0.48 * len(rows)), layout="constrained")
+def draw(rows: list[Row], path: Path) -> None:
+    figure = Figure((9, 0.9 + 0.6 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for name, column, colour in (("PyTorch", 1, "#b4b4b4"), ("pinpool", 0, "#2166ac")):
-        values = [row[:2][column] for row in rows]
-        bars = axes.barh(
-            [place + _BAR * (0.5 - column) for place in range(len(rows))],
-            [value / max(row[:2]) for value, row in zip(values, rows, strict=True)],
-            _BAR,
-            color=colour,
-            label=name,
-        )
-        labels = [f"{rounded(value)} {row[2]}" for value, row in zip(values, rows, strict=True)]
-        axes.bar_label(bars, labels, padding=4, fontsize=9)
-    axes.set_yticks(range(len(rows)), [*headlines])
+    values = [[_value_in(cell) for cell in (row.stock, row.rival, row.ours)] for row in rows]
+    for column, (name, colour) in enumerate(_COLOURS.items()):
+        places = [place + _BAR * (column - 1) for place in range(len(rows))]
+        lengths = [each[column] / max(each) for each in values]
+        labels = [
+            f"{each[column]:,g} {row.unit}" if each[column] else ""
+            for each, row in zip(values, rows, strict=True)
+        ]
+        bars = axes.barh(places, lengths, _BAR, color=colour, label=name)
+        axes.bar_label(bars, labels, padding=4, fontsize=8)
+    axes.set_yticks(range(len(rows)), [row.work.replace("`", "") for row in rows])
     axes.set(xticks=[], xlim=(0, 1.17), ylim=(len(rows) - 0.5, -0.5))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    axes.set_xlabel("Shorter is better. Each pair has its own scale.")
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    return figure
-
-
-if __name__ == "__main__":
-    if len(sys.argv) != 3:
-        sys.exit("Usage: python3 bench/chart.py LOG SVG")
-    # The same log gives the same file, and its text stays text.
-    matplotlib.rcParams.update({"svg.hashsalt": "pinpool", "svg.fonttype": "none"})
-    chart = draw(read_headlines(Path(sys.argv[1]).read_text()))
-    chart.savefig(sys.argv[2], metadata={"Date": None})
+    axes.set_xlabel("Shorter is better, except for GB/s. Each group has its own scale.")
+    figure.legend(loc="outside upper center", ncols=len(_COLOURS), frameon=False)
+    # The same rows give the same file, and its text stays text.
+    with matplotlib.rc_context({"svg.hashsalt": "pinpool", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from judging import finish, judge
+from judging import OURS, STOCK, figure, finish, judge
 
 PROGRAM, LIBRARY, PINPOOL = sys.argv[1:]
-STOCK, UNCHANGED = "CUDA", "pinpool run"
+UNCHANGED = "pinpool run"
 MOVERS = {
     STOCK: [PROGRAM, "cuda"],
     "staged calls": [PROGRAM, LIBRARY],
@@ -39,11 +39,14 @@ def measure(mover: str, *groups: str, cpus: int = 0, **variables: str) -> Rows:
     }
 
 
-def compare(title: str, ours: Rows, stock: Rows, name: str) -> Iterator[tuple[str, int, float]]:
+def compare(
+    mover: str, how: str, ours: Rows, stock: Rows, name: str
+) -> Iterator[tuple[str, int, float]]:
     for (row, way, size), (rate, _) in ours.items():
         if row == name:
             theirs = stock[row, way, size][0]
-            print(f"  {title}, {way} {size / 1024:g} MiB: {rate:.1f} GB/s against {theirs:.1f}")
+            work = f"{size / 1024:g} MiB {way}{how}{'' if mover == UNCHANGED else f', {mover}'}"
+            figure(work, "GB/s", {STOCK: theirs, OURS: rate})
             yield way, size, rate / theirs
 
 
@@ -53,19 +56,22 @@ def judge_both(ratio: float, must: float, goal: float) -> None:
 
 
 def on_an_idle_host(mover: str, ours: Rows, stock: Rows) -> None:
-    for way, size, ratio in compare(mover, ours, stock, "sizes"):
+    costs = []
+    for way, size, ratio in compare(mover, "", ours, stock, "sizes"):
         judge(f"times CUDA, {MUSTS[way][size]}", ratio, ratio >= MUSTS[way][size])
         rate, cost = ours["sizes", way, size]
         share, goal = rate / stock["pinned", way, size][0], SHARES_OF_PINNED[size]
         judge(f"of a pinned copy, {goal}", share, share >= goal, is_goal=True)
         cost /= stock["sizes", way, size][1]
         judge("times CUDA's CPU time, 2", cost, cost <= 2)
+        costs.append(cost)
+    figure(f"CPU time at worst, {mover}", "times", {STOCK: 1, OURS: max(costs)})
     idle = ours["idle", "up", 0][1] - stock["idle", "up", 0][1]
     judge("processors that an idle engine takes, 0.005", idle, idle <= 0.005)
-    for _, size, ratio in compare(f"{mover}, fresh", ours, stock, "fresh"):
+    for _, size, ratio in compare(mover, ", into fresh memory", ours, stock, "fresh"):
         if size == 32 * 1024:
             judge_both(ratio, 6, 20)
-    for way, size, ratio in compare(f"{mover}, 4 callers", ours, stock, "callers"):
+    for way, size, ratio in compare(mover, ", from 4 threads", ours, stock, "callers"):
         judge("times CUDA, 2", ratio, ratio >= 2)
         share = ours["callers", way, size][0] / stock["pinned", way, 65536][0]
         judge("of the pinned rate, 0.9", share, share >= 0.9, is_goal=True)
@@ -75,7 +81,7 @@ def when_crowded(title: str, cpus: int = 0) -> None:
     figures = {mover: measure(mover, "sizes", cpus=cpus) for mover in MOVERS}
     stock = figures.pop(STOCK)
     for mover, ours in figures.items():
-        ratios = [ratio for *_, ratio in compare(f"{mover}, {title}", ours, stock, "sizes")]
+        ratios = [ratio for *_, ratio in compare(mover, f", {title}", ours, stock, "sizes")]
         judge_both(min(ratios), 0.9, 1.5)
 
 
@@ -98,19 +104,20 @@ def main() -> None:
     on_an_idle_host(UNCHANGED, unchanged, stock)
     for row, must in ((("small", "up", 0), 50), (("large-pinned", "up", 1024), 200)):
         more = unchanged[row][0]
-        judge(f"ns more for a {row[0]} copy that is passed on, {must}", more, more <= must)
+        figure(f"Added to a {row[0].replace('-', ', ')} copy that is passed on", "ns", {OURS: more})
+        judge(f"ns more, {must}", more, more <= must)
     everything = measure("staged calls", "break-even", PINPOOL_CONF="min_staged=0")
     for name in ("cold", "cached"):
-        list(compare(f"min_staged=0, {name}", everything, stock, name))
+        list(compare("min_staged=0", f", {name}", everything, stock, name))
     pins = [
         float(subprocess.check_output([*command, PROGRAM, "cuda", "pin"]).split()[3])
         for command in ([], [PINPOOL, "run", "--allocations"])
     ]
-    print(f"  --allocations, pinning 8 GiB: {pins[1]:.1f} GB/s against {pins[0]:.1f}")
+    figure("Pinning 8 GiB with --allocations", "GB/s", {STOCK: pins[0], OURS: pins[1]})
     judge("times CUDA, 6", pins[1] / pins[0], pins[1] / pins[0] >= 6)
     when_crowded("on 2 cores", cpus=2)
     with every_core_busy():
-        when_crowded("beside a busy process on every core")
+        when_crowded("with every core busy")
     finish()
 
 

@@ -3,19 +3,15 @@
 
 #include <jemalloc/jemalloc.h>
 #include <pinpool-jemalloc.h>
-#include <stdint.h>
 
 /* Weak, so that the other benchmarks run on the C library's malloc. */
 #pragma weak mallocx
 #pragma weak dallocx
 #pragma weak mallctl
 
-static size_t peak_mapped;
-
 static void plain_reset(void)
 {
     (void)mallctl("arena.4096.purge", NULL, NULL, NULL, 0); /* MALLCTL_ARENAS_ALL */
-    peak_mapped = 0;
 }
 
 static struct buffer plain_alloc(size_t size)
@@ -26,19 +22,6 @@ static struct buffer plain_alloc(size_t size)
 static void plain_free(struct buffer buffer)
 {
     dallocx(buffer.data, 0);
-}
-
-/* The whole process's, so it includes the little that CUDA and this program hold. */
-static struct footprint plain_footprint(void)
-{
-    uint64_t epoch = 1;
-    size_t mapped = 0;
-    size_t size = sizeof mapped;
-    if (mallctl("epoch", NULL, NULL, &epoch, sizeof epoch) ||
-        mallctl("stats.mapped", &mapped, &size, NULL, 0))
-        die("mallctl", "this jemalloc keeps no statistics");
-    peak_mapped = mapped > peak_mapped ? mapped : peak_mapped;
-    return (struct footprint){.peak_pinned = peak_mapped};
 }
 
 static pinpool_pool *pool;
@@ -79,7 +62,7 @@ static struct footprint pinned_footprint(void)
 void find_jemalloc(void)
 {
     static const struct allocator plain = {
-        "mallocx", plain_reset, plain_alloc, plain_free, NULL, plain_footprint,
+        "mallocx", plain_reset, plain_alloc, plain_free, NULL, NULL,
     };
     static const struct allocator pinned = {
         "pinpool-jemalloc", pinned_reset,      pinned_alloc,

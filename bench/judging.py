@@ -3,10 +3,13 @@
 import math
 import statistics
 import sys
+import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 REPEATS = 5
+STOCK, OURS = "stock", "pinpool"
 
 _missed: list[str] = []
 
@@ -28,23 +31,32 @@ def medians(contenders: Mapping[str, Callable[[], Sequence[float]]]) -> dict[str
     }
 
 
-def judge(what: str, figure: float, holds: bool, *, is_goal: bool = False) -> None:
+def judge(what: str, value: float, holds: bool, *, is_goal: bool = False) -> None:
     verdict = "met" if holds else "missed" if is_goal else "MISSED"
-    print(f"    {'goal' if is_goal else 'must'}, {what}: {figure:.3f}, {verdict}")
+    print(f"    {'goal' if is_goal else 'must'}, {what}: {value:.3f}, {verdict}")
     if not holds and not is_goal:
         _missed.append(what)
 
 
-def headline(what: str, unit: str, ours: float, stock: float) -> None:
-    """A line for chart.py. Less is better."""
-    print(f"    headline, {what}: {ours:.4f} against {stock:.4f} {unit}")
+def figure(work: str, unit: str, values: Mapping[str, float]) -> None:
+    """Prints a line that publish.py reads. Any contender but STOCK and OURS is a rival."""
+    print(f"figure: {work} [{unit}]: " + "; ".join(f"{who} {v:.5g}" for who, v in values.items()))
 
 
 def finish() -> None:
     sys.exit(bool(_missed))
 
 
-def run_named(benchmarks: Mapping[str, Callable[[], None]]) -> None:
-    for name in sys.argv[1:]:
-        benchmarks[name]()
+def run_named(parts: Mapping[str, Callable[[], None]]) -> None:
+    """Runs those that the command line names, or else all. One that fails stops no other."""
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"There is no part {', '.join(unknown)}. The parts are: {', '.join(parts)}")
+    for name in sys.argv[1:] or parts:
+        begun = time.monotonic()
+        try:
+            parts[name]()
+        except Exception:
+            traceback.print_exc()
+            judge(f"{name} runs", 0, holds=False)
+        print(f"  ({name} took {time.monotonic() - begun:.0f} s)")
     finish()

@@ -6,37 +6,35 @@ import subprocess
 import sys
 from pathlib import Path
 
-from judging import headline, judge, run_named
+from judging import OURS, STOCK, figure, judge, run_named
 
-# Even the shortest step takes longer than an eighth of the stock loader's time for a batch.
-_MUSTS = {"accelerate, with no model": 8, "Trainer": 3, "timm": 4}
+# Each with its must. Even the shortest step takes longer than an eighth of the stock loader's time
+# for a batch, so accelerate gets no model.
+_SCRIPTS = {
+    "accelerate": ("A step with no model, under accelerate", 8),
+    "Trainer": ("A step of one layer, under Trainer", 3),
+    "timm": ("A step of one layer, with timm's loader", 4),
+    "decoding": ("A step that waits for JPEG decoding", 0),
+    "ResNet-50": ("A step of ResNet-50, which waits for the GPU", 0),
+}
 
 
-def run(script: str, *launcher: str) -> tuple[float, list[float]]:
-    """Gives the seconds for a step, and the losses. The first epoch is the warm-up."""
-    command = [sys.executable, *launcher, str(Path(__file__).with_name("unchanged.py")), script]
-    seconds, losses = json.loads(subprocess.check_output(command).splitlines()[-1])
-    return statistics.median(seconds[1:]), losses
+def run(*launcher: str) -> list[tuple[float, list[float]]]:
+    """Gives each script's seconds for a step, and its losses. The first epoch is the warm-up."""
+    command = [sys.executable, *launcher, str(Path(__file__).with_name("unchanged.py")), *_SCRIPTS]
+    results = json.loads(subprocess.check_output(command).splitlines()[-1])
+    return [(statistics.median(seconds[1:]), losses) for seconds, losses in results]
 
 
-def compare(*scripts: str) -> None:
-    for script in scripts:
-        stock, stock_losses = run(script)
-        ours, losses = run(script, "-m", "pinpool.torch", "--report")
-        print(f"trainer: {script}: {stock * 1e3:.2f} ms a step, and {ours * 1e3:.2f} with pinpool")
-        headline(f"A step of {script}", "ms", ours * 1e3, stock * 1e3)
+def compare() -> None:
+    rows = zip(_SCRIPTS.values(), run(), run("-m", "pinpool.torch", "--report"), strict=True)
+    for (work, must), (stock, stock_losses), (ours, losses) in rows:
+        figure(work, "ms", {STOCK: stock * 1e3, OURS: ours * 1e3})
         different = sum(one != other for one, other in zip(losses, stock_losses, strict=True))
         judge("losses that differ, 0", different, different == 0)
-        if must := _MUSTS.get(script):
+        if must:
             judge(f"times the stock loader, {must}", stock / ours, stock / ours >= must)
 
 
 if __name__ == "__main__":
-    run_named(
-        {
-            "trainer": lambda: compare(*_MUSTS),
-            "trainer-bound": lambda: compare(
-                "timm, bound by decoding", "timm, bound by the GPU", "accelerate"
-            ),
-        }
-    )
+    run_named({"steps": compare})

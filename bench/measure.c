@@ -1,4 +1,4 @@
-/* Clocks, threads, streams and verdicts. */
+/* Clocks, threads, streams, figures and verdicts. */
 #include "bench.h"
 
 #include <stdio.h>
@@ -91,6 +91,18 @@ cudaStream_t stream_number(size_t index)
     if (!streams[index])
         CUDA(cudaStreamCreateWithFlags(&streams[index], cudaStreamNonBlocking));
     return streams[index];
+}
+
+void print_figure(const char *work, const char *unit, const struct entry *entries)
+{
+    printf("figure: %s [%s]", work, unit);
+    for (char separator = ':'; entries->contender; entries++) {
+        if (entries->value > 0) {
+            printf("%c %s %.5g", separator, entries->contender, entries->value);
+            separator = ';';
+        }
+    }
+    printf("\n");
 }
 
 static void judge(const char *what, double value, double must, double goal, double sign)

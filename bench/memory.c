@@ -1,4 +1,4 @@
-/* Peak pinned bytes over peak live bytes, on four workloads. */
+/* Peak pinned bytes over peak live bytes, on four workloads and on blocks that are kept. */
 #include "bench.h"
 
 #include <math.h>
@@ -29,8 +29,6 @@ static void take(struct run *run, size_t size)
     size_t slot = run->taken++ % MAX_LIVE;
     run->buffers[slot] = run->allocator->alloc(size);
     run->sizes[slot] = size;
-    if (run->allocator == allocators[JEMALLOC])
-        run->allocator->footprint(); /* it keeps no peak of its own */
     run->live_bytes += size;
     if (run->live_bytes > run->peak_live_bytes)
         run->peak_live_bytes = run->live_bytes;
@@ -104,6 +102,8 @@ static const struct workload {
     {"growing", growing, 1, 2.0, 1.05, 1.00, 8},
 };
 
+enum { WORKLOADS = sizeof workloads / sizeof *workloads };
+
 /* The median of the peaks, and the worst of the other two. */
 struct ratios {
     double peak;
@@ -135,61 +135,103 @@ static struct ratios measure(const struct workload *workload, const struct alloc
     return ratios;
 }
 
-static void run_on(enum source source, const struct workload *workload, void *device)
+static struct ratios measure_on(enum source source, const struct workload *workload, void *device)
 {
     pool_source = source;
     struct ratios ours = measure(workload, allocators[PINPOOL], device);
     pool_source = ON_HOSTALLOC;
-    printf("%-10s  %-16s  %.3f (ever pinned %.2f, metadata %.2f%%)\n", workload->name,
-           source_options[source], ours.peak, ours.total, ours.metadata_percent);
-    if (device)
-        return;
-    judge_at_most("peak", ours.peak, source == ON_VMM ? workload->must_on_vmm : workload->must,
-                  workload->goal);
+    return ours;
+}
+
+static struct ratios measure_pytorch(const struct workload *workload, void *device)
+{
+    const struct allocator *pytorch = allocators[PYTORCH];
+    return pytorch ? measure(workload, pytorch, device) : (struct ratios){0};
+}
+
+static void print_ratios(const char *what, const struct workload *workload, double stock,
+                         double ours)
+{
+    char work[80];
+    (void)snprintf(work, sizeof work, "%s: %s", what, workload->name);
+    FIGURE(work, "times live", {STOCK, stock}, {OURS, ours});
+}
+
+static void judge(const struct workload *workload, struct ratios ours, double must)
+{
+    judge_at_most("peak", ours.peak, must, workload->goal);
     judge_at_most("metadata, in percent", ours.metadata_percent, 1, 1);
     if (workload->total_limit > 0)
         judge_at_most("ever pinned", ours.total, workload->total_limit, workload->total_limit);
 }
 
 /* shared and register have hostalloc's chunks, and so its figures. */
-static void run_workloads(void *device)
+void bench_memory(void)
 {
-    for (size_t i = 0; i < sizeof workloads / sizeof *workloads; i++) {
-        run_on(ON_HOSTALLOC, &workloads[i], device);
-        run_on(ON_VMM, &workloads[i], device);
-        if (allocators[PYTORCH])
-            printf("%-10s  %-16s  %.3f\n", workloads[i].name, "PyTorch",
-                   measure(&workloads[i], allocators[PYTORCH], device).peak);
+    for (const struct workload *each = workloads; each < workloads + WORKLOADS; each++) {
+        struct ratios stock = measure_pytorch(each, NULL);
+        struct ratios ours = measure_on(ON_HOSTALLOC, each, NULL);
+        print_ratios("Peak pinned", each, stock.peak, ours.peak);
+        print_ratios("Ever pinned", each, stock.total, ours.total);
+        judge(each, ours, each->must);
+        ours = measure_on(ON_VMM, each, NULL);
+        print_ratios("Peak on vmm", each, stock.peak, ours.peak);
+        judge(each, ours, each->must_on_vmm);
     }
 }
 
-void bench_memory(void)
+/* Weights is left out, since it frees nothing before its peak. */
+void bench_memory_with_copies(void)
 {
-    printf("\nPeak pinned bytes over peak live bytes\n");
-    run_workloads(NULL);
+    void *device;
+    CUDA(cudaMalloc(&device, LARGEST));
+    for (const struct workload *each = workloads + 1; each < workloads + WORKLOADS; each++)
+        print_ratios("Peak in flight", each, measure_pytorch(each, device).peak,
+                     measure_on(ON_HOSTALLOC, each, device).peak);
+    CUDA(cudaFree(device));
 }
 
 void bench_jemalloc_memory(void)
 {
-    printf("\nPeak pinned bytes (for mallocx, mapped bytes) over peak live bytes\n");
-    static const enum contender contenders[] = {PINPOOL, PINPOOL_JEMALLOC, JEMALLOC};
-    for (size_t i = 0; i < sizeof workloads / sizeof *workloads; i++) {
-        printf("%-10s", workloads[i].name);
-        for (size_t k = 0; k < sizeof contenders / sizeof *contenders; k++) {
-            const struct allocator *allocator = allocators[contenders[k]];
-            if (!allocator)
-                die("jemalloc-memory", "needs a build with jemalloc, and jemalloc preloaded");
-            printf("  %s %.3f", allocator->name, measure(&workloads[i], allocator, NULL).peak);
-        }
-        printf("\n");
-    }
+    if (!allocators[PINPOOL_JEMALLOC])
+        die("jemalloc-memory", "needs a build with jemalloc, and jemalloc preloaded");
+    double worst = 0;
+    for (const struct workload *each = workloads; each < workloads + WORKLOADS; each++)
+        worst = fmax(worst, measure(each, allocators[PINPOOL_JEMALLOC], NULL).peak);
+    FIGURE("pinpool-jemalloc, the worst of the four", "times live", {OURS, worst});
 }
 
-void bench_memory_with_copies(void)
+/* Gives the peak of pinned bytes. */
+static double keep_blocks(enum source source, size_t size, size_t count)
 {
-    printf("\nThe same, with every block written, and freed with its copy in flight\n");
-    void *device;
-    CUDA(cudaMalloc(&device, LARGEST));
-    run_workloads(device);
-    CUDA(cudaFree(device));
+    static void *blocks[GIB / MIB];
+    pinpool_pool *pool;
+    POOL(pinpool_create(source_options[source], &pool));
+    for (size_t i = 0; i < count; i++)
+        POOL(pinpool_alloc(pool, size, &blocks[i]));
+    size_t peak = footprint_of(pool).peak_pinned;
+    for (size_t i = 0; i < count; i++)
+        POOL(pinpool_free(blocks[i]));
+    POOL(pinpool_destroy(pool));
+    return (double)peak;
+}
+
+/* The sizes that are hardest to fit. tests/contract has the sweep, which takes a GPU minutes. */
+void bench_kept(void)
+{
+    static const size_t sizes[] = {MIB, 13 * MIB + 1, 22 * MIB, 33 * MIB, 65 * MIB + 1, 200 * MIB};
+    double worst = 0;
+    double over_bound = 0;
+    for (enum source source = 0; source < SOURCES; source++) {
+        for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
+            size_t count = (GIB + sizes[i] - 1) / sizes[i];
+            double kept = (double)(count * sizes[i]);
+            double peak = keep_blocks(source, sizes[i], count);
+            worst = fmax(worst, peak / kept);
+            over_bound = fmax(over_bound, peak / (1.05 * kept + 64.0 * MIB));
+        }
+    }
+    FIGURE("A GiB of equal blocks, all kept, at worst", "times live", {OURS, worst});
+    judge_at_most("over 1.05 times their size and 64 MiB", over_bound, 1, 1);
+    printf("    the goal of 1.01 times their size is %s\n", worst <= 1.01 ? "met" : "missed");
 }

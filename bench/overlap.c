@@ -163,10 +163,12 @@ static double milliseconds_per_batch(struct pipeline *pipeline, int stages, int 
 
 static double median_of(struct pipeline *pipeline, int stages)
 {
+    /* Filling and draining the pipeline must be a small part of its time. One stage has neither. */
+    int batches = (int)(400 / pipeline->copies + 50) / ((stages & ALL) == ALL ? 1 : 8);
     double results[REPEATS];
     milliseconds_per_batch(pipeline, stages, 20);
     for (int i = 0; i < REPEATS; i++)
-        results[i] = milliseconds_per_batch(pipeline, stages, (int)(400 / pipeline->copies) + 50);
+        results[i] = milliseconds_per_batch(pipeline, stages, batches);
     return quantile(results, REPEATS, 0.5);
 }
 
@@ -190,8 +192,8 @@ static void balance(struct pipeline *pipeline, bool one_thread)
         pipeline->threads++;
 }
 
-static double measure(struct pipeline *pipeline, const char *name, void (*filler)(void *, int),
-                      bool one_thread)
+static void measure(struct pipeline *pipeline, const char *work, void (*filler)(void *, int),
+                    bool one_thread)
 {
     pipeline->fill = filler;
     balance(pipeline, one_thread);
@@ -200,17 +202,14 @@ static double measure(struct pipeline *pipeline, const char *name, void (*filler
     double compute = median_of(pipeline, COMPUTE);
     double all = median_of(pipeline, ALL);
     double bare = median_of(pipeline, ALL | NO_POOL);
-    printf("%s on %d threads, each batch copied %ld times\n  fill %.3f  copy %.3f  compute %.3f  "
-           "in turn %.3f  pinpool %.3f  "
-           "a fixed ring with no allocator %.3f\n",
-           name, pipeline->threads, pipeline->copies, fill, copy, compute, fill + copy + compute,
-           all, bare);
-    return all / fmax(fill, fmax(copy, compute));
+    FIGURE(work, "ms", {STOCK, fill + copy + compute}, {"on fixed buffers", bare}, {OURS, all});
+    printf("    %d threads fill in %.3f, %ld copies take %.3f, and the kernel %.3f\n",
+           pipeline->threads, fill, pipeline->copies, copy, compute);
+    judge_at_most("times the slowest stage", all / fmax(fill, fmax(copy, compute)), 1.10, 1.02);
 }
 
 void bench_overlap(void)
 {
-    printf("\nMilliseconds for each 64 MiB batch\n");
     struct pipeline pipeline = {.lock = PTHREAD_MUTEX_INITIALIZER};
     POOL(pinpool_create("max_pinned=2G,reserve=2G", &pipeline.pool));
     load_kernel(&pipeline);
@@ -223,13 +222,10 @@ void bench_overlap(void)
         CUDA(cudaHostAlloc(&own->data, BATCH, cudaHostAllocDefault));
         CUDA(cudaEventCreateWithFlags(&own->copied, cudaEventDisableTiming));
     }
-    static const char ratio[] = "times the slowest stage";
-    judge_at_most(ratio, measure(&pipeline, "memset", fill_with_memset, true), 1.10, 1.02);
+    measure(&pipeline, "A batch that one thread fills", fill_with_memset, true);
 #ifdef __SSE2__
-    judge_at_most(ratio, measure(&pipeline, "streaming stores", fill_with_streaming_stores, false),
-                  1.10, 1.02);
+    measure(&pipeline, "A batch that several threads fill", fill_with_streaming_stores, false);
 #endif
-    printf("    %s: %.4g\n", ratio, measure(&pipeline, "memset", fill_with_memset, false));
     for (struct fixed_batch *own = pipeline.fixed; own < pipeline.fixed + HOST_BATCHES; own++) {
         CUDA(cudaFreeHost(own->data));
         CUDA(cudaEventDestroy(own->copied));

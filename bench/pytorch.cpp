@@ -47,5 +47,5 @@ footprint measure()
 
 } // namespace
 
-extern "C" const allocator pytorch_allocator = {"PyTorch", reset,         allocate,
-                                                release,   release_async, measure};
+extern "C" const allocator pytorch_allocator = {"stock", reset,         allocate,
+                                                release, release_async, measure};

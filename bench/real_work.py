@@ -5,44 +5,45 @@ import os
 import select
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from judging import headline, judge, medians, run_named
+from judging import OURS, STOCK, figure, judge, medians, run_named
 
-STOCK, OURS, HUGE = "plain Python", "pinpool", "THP_MEM_ALLOC_ENABLE=1"
-# Each with its must and its goal.
+TUNED, HUGE = "tuned", "with huge pages"
+
+
+class Work(NamedTuple):
+    label: str
+    must: float
+    goal: float
+    rival: str | None = HUGE  # what the tuned process does differently
+
+
 GAINS = {
-    "unpinned loader": (1.8, 4),
-    "CuPy": (3, 6),
-    "numba": (3, 6),
-    "to-cuda": (3.5, 6),
-    "to-cpu": (6, 15),
-    "outputs": (6, 15),
-    "save": (1.8, 4),
-    "load": (2.2, 5),
-    "offload": (2.2, 5),
-    "accumulate": (3, 6),
+    "unpinned loader": Work("96 unpinned batches of 16 MB", 1.8, 4, "with pin_memory=True"),
+    "CuPy": Work("256 MiB by CuPy's get", 3, 6, None),
+    "numba": Work("256 MiB both ways by numba", 3, 6, None),
+    "to-cuda": Work('model.to("cuda")', 3.5, 6, "through warm pinned memory"),
+    "to-cpu": Work("Each parameter's .cpu()", 6, 15),
+    "outputs": Work(".cpu().numpy() of 360 MB of logits", 6, 15),
+    "save": Work("save_pretrained", 1.8, 4),
+    "load": Work("from_pretrained, cached", 2.2, 5),
+    "offload": Work("A forward pass under accelerate.cpu_offload", 2.2, 5),
+    "accumulate": Work("An accumulating step of FSDP2 with CPUOffloadPolicy", 3, 6),
 }
-NO_HARM = (
-    "tiny tensors",
-    "JPEG decoding on every core",
-    "ResNet-50",
-    "torch.save",
-    "torch.load",
-    "JAX",
-)
-DOWNLOADS = ("to-cpu", "outputs")
+NO_HARM = ("tiny tensors", "JPEG decoding", "ResNet-50", "torch.save", "torch.load", "JAX")
 
 
 def start(contender: str) -> "subprocess.Popen[str]":
     launcher = ["-m", "pinpool.torch"] if contender == OURS else []
     return subprocess.Popen(
-        [sys.executable, *launcher, Path(__file__).with_name("workloads.py")],
-        env=os.environ | ({"THP_MEM_ALLOC_ENABLE": "1"} if contender == HUGE else {}),
+        [sys.executable, *launcher, Path(__file__).with_name("workloads.py"), contender],
+        env=os.environ | ({"THP_MEM_ALLOC_ENABLE": "1"} if contender == TUNED else {}),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -84,47 +85,63 @@ class Contender:
         return [seconds, result, most, own]
 
 
-def race(name: str, contenders: Mapping[str, Contender], must: float, goal: float) -> None:
-    if goal:  # their imports and models, at once
-        for each in contenders.values():
-            print(name, file=each.process.stdin, flush=True)
-        with ThreadPoolExecutor() as threads:
-            list(threads.map(answer_of, [each.process for each in contenders.values()]))
+@contextmanager
+def started(*names: str) -> Iterator[dict[str, Contender]]:
+    with ExitStack() as stack:
+        contenders = {who: Contender(stack.enter_context(start(who))) for who in names}
+        for each, answer in zip(contenders.values(), at_once("start", contenders), strict=True):
+            each.resident = int(answer[2])
+        yield contenders
+
+
+def at_once(name: str, contenders: Mapping[str, Contender]) -> list[list[float]]:
+    """For imports and models, which are not timed."""
+    for each in contenders.values():
+        print(name, file=each.process.stdin, flush=True)
+    with ThreadPoolExecutor() as threads:
+        answers = [threads.submit(answer_of, each.process) for each in contenders.values()]
+    return [answer.result() for answer in answers]
+
+
+def race(name: str, contenders: Mapping[str, Contender], must: float) -> dict[str, list[float]]:
+    print(name)
     figures = medians({who: partial(each.take_turn, name) for who, each in contenders.items()})
-    print(f"{name}: " + ", ".join(f"{who} {row[0]:.4f} s" for who, row in figures.items()))
     ours, stock = figures[OURS], figures[STOCK]
     judge("difference of the results, 0", ours[1] - stock[1], ours[1] == stock[1])
-    speed = stock[0] / ours[0]
-    judge(f"times plain Python, {must}", speed, speed >= must)
-    if goal:
-        judge(f"times plain Python, {goal}", speed, speed >= goal, is_goal=True)
-        headline(name, "s", ours[0], stock[0])
-    else:
-        memory = ours[2] / stock[2]
-        judge("times the resident memory, 1.05", memory, memory <= 1.05)
-        print(f"    the main process's own peak: {ours[3] / stock[3]:.3f} times")
+    judge(f"times plain Python, {must}", stock[0] / ours[0], stock[0] / ours[0] >= must)
+    return figures
 
 
-def compare(targets: Mapping[str, tuple[float, float]]) -> None:
-    with ExitStack() as stack:
-        names = (STOCK, OURS, HUGE) if targets.keys() & DOWNLOADS else (STOCK, OURS)
-        contenders = {who: Contender(stack.enter_context(start(who))) for who in names}
-        for each in contenders.values():
-            print("start", file=each.process.stdin, flush=True)
-        for each in contenders.values():
-            each.resident = int(answer_of(each.process)[2])
-        plain = {who: contenders[who] for who in (STOCK, OURS)}
-        for name, (must, goal) in targets.items():
+def bench_gains() -> None:
+    with started(STOCK, TUNED, OURS) as everyone:
+        for name, work in GAINS.items():
+            contenders = {who: each for who, each in everyone.items() if who != TUNED or work.rival}
             try:
-                race(name, contenders if name in DOWNLOADS else plain, must, goal)
+                at_once(name, contenders)
+                seconds = {who: row[0] for who, row in race(name, contenders, work.must).items()}
             except RuntimeError as error:
                 judge(f"{name} runs: {error}", 0, holds=False)
+                continue
+            gain = seconds[STOCK] / seconds[OURS]
+            judge(f"times plain Python, {work.goal}", gain, gain >= work.goal, is_goal=True)
+            if work.rival:
+                seconds[work.rival] = seconds.pop(TUNED)
+            figure(work.label, "s", seconds)
+
+
+def bench_no_harm() -> None:
+    times, memories = [], []
+    with started(STOCK, OURS) as contenders:
+        for name in NO_HARM:
+            figures = race(name, contenders, 0.97)
+            ours, stock = figures[OURS], figures[STOCK]
+            times.append(ours[0] / stock[0])
+            memories.append(ours[2] / stock[2])
+            judge("times the resident memory, 1.05", memories[-1], memories[-1] <= 1.05)
+            print(f"    the main process's own peak: {ours[3] / stock[3]:.3f} times")
+    figure("Little to gain: the worst time", "times", {STOCK: 1, OURS: max(times)})
+    figure("Little to gain: the worst memory", "times", {STOCK: 1, OURS: max(memories)})
 
 
 if __name__ == "__main__":
-    run_named(
-        {
-            "real-work": lambda: compare(GAINS),
-            "no-harm": lambda: compare(dict.fromkeys(NO_HARM, (0.97, 0))),
-        }
-    )
+    run_named({"gains": bench_gains, "no-harm": bench_no_harm})

@@ -132,25 +132,21 @@ static void race(const char *name, mover ours, mover peer, mover ceiling, double
     CUDA(cudaDeviceSynchronize());
     double rate = rate_of(ours, TOTAL);
     (ours == staged_download ? check_host : check_device)(name);
-    printf("%-10s  pinpool %.1f  CUDA %.1f  pinned %.1f; %.0f%% of that\n", name, rate, theirs,
-           limit, 100 * rate / limit);
+    FIGURE(name, "GB/s", {STOCK, theirs}, {OURS, rate});
     judge_at_least("times faster", rate / theirs, must, 0.9 * limit / theirs);
 }
 
-void bench_staging(void)
+static void time_large_copies(void)
 {
-    printf("\nGB/s for 2 GiB of ordinary memory, and of a cached file\n");
-    set_up();
-    race("upload", staged_upload, cuda_upload, pinned_upload, 4);
-    race("download", staged_download, cuda_download, pinned_download, 2.5);
+    race("2 GiB up", staged_upload, cuda_upload, pinned_upload, 4);
+    race("2 GiB down", staged_download, cuda_download, pinned_download, 2.5);
     char path[] = "/var/tmp/pinpool-bench-XXXXXX";
     file = mkstemp(path);
     if (file < 0 || unlink(path) != 0 || write(file, host, TOTAL / 2) != TOTAL / 2 ||
         write(file, host + TOTAL / 2, TOTAL / 2) != TOTAL / 2 || fsync(file) != 0)
         die(path, "cannot be written");
-    race("file", staged_file, read_and_copy, pinned_upload, 8);
+    race("A cached file of 2 GiB", staged_file, read_and_copy, pinned_upload, 8);
     close(file);
-    tear_down();
 }
 
 /* The two take turns, so that a change in the host's load falls on both. */
@@ -172,12 +168,11 @@ static double print_ratios(const char *name, size_t size)
     return up > down ? up : down;
 }
 
-void bench_staging_sizes(void)
+static void time_every_size(void)
 {
     static const size_t sizes[] = {1,       4 * KIB, 64 * KIB, 512 * KIB, MIB,     2 * MIB,
                                    4 * MIB, 8 * MIB, 12 * MIB, 16 * MIB,  64 * MIB};
     printf("\npinpool's time over cudaMemcpyAsync's\n");
-    set_up();
     char *ordinary = host;
     double worst = 0;
     for (size_t i = 0; i < 2 * sizeof sizes / sizeof *sizes; i++) {
@@ -185,7 +180,15 @@ void bench_staging_sizes(void)
         double ratio = print_ratios(i % 2 ? "pinned" : "ordinary", sizes[i / 2]);
         worst = ratio > worst ? ratio : worst;
     }
+    FIGURE("The worst staged call from 1 byte to 64 MiB", "times", {STOCK, 1}, {OURS, worst});
     judge_at_most("the worst", worst, 1.1, 1.1);
     host = ordinary;
+}
+
+void bench_staging(void)
+{
+    set_up();
+    time_large_copies();
+    time_every_size();
     tear_down();
 }

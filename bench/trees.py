@@ -1,24 +1,25 @@
 """Whole models and batches of many tensors, beside PyTorch and the peers that are installed."""
 
+import gc
 import importlib
 import os
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
-from judging import headline, judge, medians, run_named
+from judging import OURS, STOCK, figure, judge, medians, run_named
 
 import pinpool.torch
 
 KIB, MIB = 1 << 10, 1 << 20
-OURS, STOCK, PINNED = "pinpool", "stock", "from pinned memory"
+PINNED, FLAT = "from pinned memory", "one flat upload"  # ceilings, and no rivals
 LAYER = [8 * MIB, MIB, MIB, 8 * MIB, 22 * MIB, 22 * MIB, 22 * MIB, 4 * KIB, 4 * KIB]
 MODELS = {
-    "TinyLlama's shapes": [125 * MIB, *LAYER * 22, 4 * KIB, 125 * MIB],
-    "300 x 6.8 MiB": [2048 * MIB // 300 // 512 * 512] * 300,
+    "The model": [125 * MIB, *LAYER * 22, 4 * KIB, 125 * MIB],
+    "300 tensors of 6.8 MiB": [2048 * MIB // 300 // 512 * 512] * 300,
 }
 PEER_THREADS = 16
 
@@ -30,6 +31,11 @@ def tree_of(sizes: list[int]) -> Tree:
     """Each tensor has its own memory, and its own bytes."""
     noise = torch.randint(256, (max(sizes) + len(sizes),), dtype=torch.uint8)
     return {f"t{i:03}": noise[i : i + n].clone().view(torch.bfloat16) for i, n in enumerate(sizes)}
+
+
+@cache
+def models() -> dict[str, Tree]:
+    return {name: tree_of(sizes) for name, sizes in MODELS.items()}
 
 
 def size_of(tree: Tree) -> int:
@@ -71,8 +77,7 @@ def seconds_for(way: Callable[[], Any], rounds: int) -> list[float]:
     return [sorted(times)[rounds // 2]]
 
 
-def race(title: str, tree: Tree, ways: Ways, rounds: int = 1) -> dict[str, float]:
-    print(f"\n{title}")
+def race(work: str, tree: Tree, ways: Ways, rounds: int = 1) -> dict[str, float]:
     result = ways[OURS]()
     torch.cuda.synchronize()
     for name, tensor in tree.items():
@@ -80,8 +85,7 @@ def race(title: str, tree: Tree, ways: Ways, rounds: int = 1) -> dict[str, float
             raise SystemExit(f"{name} has wrong bytes")
     del result
     times = medians({name: partial(seconds_for, way, rounds) for name, way in ways.items()})
-    for name, (seconds,) in times.items():
-        print(f"  {name:36} {seconds * 1e3:9.3f} ms {size_of(tree) / seconds / 1e9:5.1f} GB/s")
+    figure(work, "ms", {n: row[0] * 1e3 for n, row in times.items() if n not in (PINNED, FLAT)})
     return {name: seconds for name, (seconds,) in times.items()}
 
 
@@ -90,6 +94,13 @@ def judge_speed(times: Mapping[str, float], other: str, must: float, goal: float
     for target, is_goal in [(must, False), (goal, True)]:
         if target:
             judge(f"{target} times the speed: {other}", ratio, ratio >= target, is_goal=is_goal)
+
+
+def release() -> None:
+    gc.collect()
+    torch._C._host_emptyCache()
+    pinpool.default_pool().trim()
+    pinpool.default_pool().reset_peak()
 
 
 def judge_pinned() -> None:
@@ -109,43 +120,43 @@ def upload_ways(tree: Tree) -> Ways:
     ways: Ways = {
         OURS: partial(pinpool.torch.to_device, tree),
         STOCK: each(tree, lambda tensor: tensor.to("cuda")),
-        "non_blocking": each(tree, lambda tensor: tensor.to("cuda", non_blocking=True)),
-        "pin_memory().to()": pin_first,
-        f"pin_memory().to(), {PEER_THREADS} threads": on_many_threads(pin_first),
+        "with non_blocking": each(tree, lambda tensor: tensor.to("cuda", non_blocking=True)),
+        "pinning first": pin_first,
+        f"pinning first on {PEER_THREADS} threads": on_many_threads(pin_first),
     }
     if spdl := peer("spdl.io"):
         ways["SPDL"] = partial(spdl.transfer_tensor_h2d, tree)
-        ways[f"SPDL, {PEER_THREADS} threads"] = on_many_threads(ways["SPDL"])
+        ways[f"SPDL on {PEER_THREADS} threads"] = on_many_threads(ways["SPDL"])
     return ways
 
 
 def tree_small() -> None:
     tree = tree_of([8 * KIB] * 200)
-    judge_speed(race("200 x 8 KiB to the GPU", tree, upload_ways(tree), 41), STOCK, 2, 4)
+    judge_speed(race("200 tensors of 8 KiB to the GPU", tree, upload_ways(tree), 41), STOCK, 2, 4)
     tree = tree_of([2000 + 2 * (i * 997 % 5000) for i in range(150)])
-    judge_speed(race("150 x 2 to 12 KB to the GPU", tree, upload_ways(tree), 41), STOCK, 2, 4)
+    judge_speed(
+        race("150 tensors of 2 to 12 KB to the GPU", tree, upload_ways(tree), 41), STOCK, 2, 4
+    )
     judge_pinned()
 
 
 def tree_model() -> None:
-    for model, sizes in MODELS.items():
-        tree = tree_of(sizes)
+    for model, tree in models().items():
         flat = torch.cat(list(tree.values()))
         ways = upload_ways(tree)
-        ways["one flat upload"] = partial(
+        ways[FLAT] = partial(
             pinpool.default_pool().upload, torch.empty_like(flat, device="cuda"), flat
         )
         ways[PINNED] = pinned_upload(flat.nbytes)
         times = race(f"{model} to the GPU", tree, ways)
         judge_speed(times, STOCK, 4, 0)
-        judge_speed(times, "one flat upload", 0.85, 0)
+        judge_speed(times, FLAT, 0.85, 0)
         judge_speed(times, PINNED, 0, 0.9)
     judge_pinned()
 
 
 def tree_to_host() -> None:
-    for model, sizes in MODELS.items():
-        tree = tree_of(sizes)
+    for model, tree in models().items():
         on_gpu = pinpool.torch.to_device(tree)
         ways: Ways = {
             OURS: partial(pinpool.torch.to_host, on_gpu),
@@ -157,13 +168,9 @@ def tree_to_host() -> None:
 
 def snapshot() -> None:
     stagers = peer("torch.distributed.checkpoint._state_dict_stager")
-    for model, sizes in MODELS.items():
-        tree = tree_of(sizes)
+    for model, tree in models().items():
         on_gpu = each(tree, torch.Tensor.cuda)()
-        pool = pinpool.default_pool()
-        pool.trim()
-        pool.reset_peak()
-        torch._C._host_emptyCache()
+        release()
         ways: Ways = {
             OURS: partial(pinpool.torch.to_host, on_gpu, pin_memory=True, non_blocking=True),
             STOCK: each(on_gpu, lambda tensor: tensor.to("cpu", non_blocking=True)),
@@ -171,12 +178,10 @@ def snapshot() -> None:
         if stagers:
             stager = stagers.StateDictStager(pin_memory=True)
             ways["PyTorch's checkpoint stager"] = partial(stager.stage, on_gpu, non_blocking=True)
-        times = race(f"A snapshot of {model}, warm", tree, ways, 3)
+        times = race(f"{model} as a warm snapshot", tree, ways, 3)
         stocks = torch.cuda.host_memory_stats()["allocated_bytes.current"] / size_of(tree)
-        ours = pool.stats().peak_pinned_bytes / size_of(tree)
-        print(f"  pinned over the model's size: {OURS} {ours:.3f}, {STOCK} {stocks:.3f}")
-        size = size_of(tree) / MIB
-        headline(f"Pinned for a snapshot of {model}", "MiB", ours * size, stocks * size)
+        ours = pinpool.default_pool().stats().peak_pinned_bytes / size_of(tree)
+        figure(f"{model}: pinned for the snapshot", "times live", {STOCK: stocks, OURS: ours})
         ratio = times[OURS] / min(seconds for name, seconds in times.items() if name != OURS)
         judge("at most 1.05 times the best peer's time", ratio, ratio <= 1.05)
         judge("at most 1.05 times its size pinned", ours, ours <= 1.05)
@@ -200,16 +205,16 @@ def snapshot_sharded() -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     mesh = init_device_mesh("cuda", (1,))
-    for model, sizes in MODELS.items():
-        local = each(tree_of(sizes), torch.Tensor.cuda)()
+    for model, tree in models().items():
+        local = each(tree, torch.Tensor.cuda)()
         sharded = each(local, lambda tensor: DTensor.from_local(tensor, mesh, [Shard(0)]))()
-        print(f"\nA snapshot of {model}, as DTensors")
-        times = medians({"local": partial(blocked_by, local), OURS: partial(blocked_by, sharded)})
-        for name, (call, whole) in times.items():
-            print(f"  {name:8} returns after {call * 1e3:.2f} ms, and is done at {whole * 1e3:.2f}")
-        ratio = times[OURS][1] / times["local"][1]
+        times = medians({STOCK: partial(blocked_by, local), OURS: partial(blocked_by, sharded)})
+        for index, what in enumerate(("the call", "the data")):
+            milliseconds = {name: row[index] * 1e3 for name, row in times.items()}
+            figure(f"{model} as DTensors: {what}", "ms", milliseconds)
+        ratio = times[OURS][1] / times[STOCK][1]
         judge("the next step waits at most 1.2 times as long", ratio, ratio <= 1.2)
-        ratio = times[OURS][0] / times["local"][0]
+        ratio = times[OURS][0] / times[STOCK][0]
         judge("so does the call itself", ratio, ratio <= 1.2, is_goal=True)
     dist.destroy_process_group()
 
@@ -243,8 +248,7 @@ def safetensors() -> None:
     else:
         print("safetensors' prefetch() is skipped: it needs version 0.9")
     peers = {name: module for name in loaders if (module := peer(name))}
-    for model, sizes in MODELS.items():
-        tree = tree_of(sizes)
+    for model, tree in models().items():
         with tempfile.TemporaryDirectory() as folder:
             library.save_file(tree, path := f"{folder}/model.safetensors")
             ways: Ways = {
@@ -253,8 +257,7 @@ def safetensors() -> None:
                 **{name: partial(loaders[name], module, path) for name, module in peers.items()},
                 PINNED: pinned_upload(size_of(tree)),
             }
-            times = race(f"{model} from a cached file to the GPU", tree, ways)
-        headline(f"Loading {model}", "ms", times[OURS] * 1e3, times[STOCK] * 1e3)
+            times = race(f"{model} from a cached safetensors file", tree, ways)
         judge_speed(times, STOCK, 5, 0)
         for name in peers:
             judge_speed(times, name, 1, 0)
@@ -265,12 +268,12 @@ def safetensors() -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)  # as under torchrun
     run_named(
-        {
-            "tree-small": tree_small,
-            "tree-model": tree_model,
-            "tree-to-host": tree_to_host,
-            "snapshot": snapshot,
-            "snapshot-sharded": snapshot_sharded,
+        {  # the snapshots come last, since the others' pinned bytes are judged together
+            "small": tree_small,
+            "to-device": tree_model,
+            "to-host": tree_to_host,
             "safetensors": safetensors,
+            "snapshot": snapshot,
+            "sharded": snapshot_sharded,
         }
     )

@@ -1,11 +1,13 @@
-"""Training scripts that know nothing of pinpool. Each prints its step times and losses as JSON."""
+"""Training scripts that know nothing of pinpool. It prints their step times and losses as JSON."""
 
+import gc
 import io
 import json
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -36,11 +38,16 @@ class Clock:
         return [(end - start) / (self.steps - self.steps // 4) for start, end in spans]
 
 
+@cache
+def pixels() -> Any:
+    return random_bytes(54 * BATCH, *SHAPE)
+
+
 class Images(data.Dataset[Any]):
     """2 GiB of uint8, which repeat."""
 
     def __init__(self, steps: int, make: Callable[[torch.Tensor, int], Any]) -> None:
-        self._pixels = random_bytes(54 * BATCH, *SHAPE)
+        self._pixels = pixels()
         self._length, self._make = steps * BATCH, make
 
     def __len__(self) -> int:
@@ -92,14 +99,11 @@ def train(model: torch.nn.Module, loader: Iterable[Any], clock: Clock) -> None:
             clock.step(loss)
 
 
-def under_accelerate(clock: Clock, *, trains: bool = True) -> None:
+def under_accelerate(clock: Clock) -> None:
     from accelerate import Accelerator
 
     dataset = Images(clock.steps, lambda image, label: (image, label))
     loader = Accelerator().prepare(data.DataLoader(dataset, BATCH, True, **WORKERS))
-    if trains:
-        train(Tiny(), loader, clock)
-        return
     for _ in range(REPEATS + 1):
         for images, _labels in loader:
             clock.step(images.view(torch.int64).sum())  # a checksum stands for the loss
@@ -142,17 +146,22 @@ def under_timm(clock: Clock, model: str | None = None, *, decodes: bool = False)
 
 
 SCRIPTS: dict[str, tuple[int, Callable[[Clock], None]]] = {
-    "accelerate, with no model": (128, lambda clock: under_accelerate(clock, trains=False)),
     "accelerate": (128, under_accelerate),
     "Trainer": (128, under_trainer),
     "timm": (128, under_timm),
-    "timm, bound by the GPU": (24, lambda clock: under_timm(clock, "resnet50")),
-    "timm, bound by decoding": (24, lambda clock: under_timm(clock, decodes=True)),
+    "decoding": (24, lambda clock: under_timm(clock, decodes=True)),
+    "ResNet-50": (8, lambda clock: under_timm(clock, "resnet50")),
 }
 
-if __name__ == "__main__":
+
+def run(name: str) -> list[list[float]]:
+    gc.collect()  # ends the last script's workers
     torch.manual_seed(0)
-    torch.backends.cudnn.deterministic = True
-    steps, script = SCRIPTS[sys.argv[1]]
+    steps, script = SCRIPTS[name]
     script(clock := Clock(steps))
-    print(json.dumps([clock.seconds(), [loss.item() for loss in clock.losses]]))
+    return [clock.seconds(), [loss.item() for loss in clock.losses]]
+
+
+if __name__ == "__main__":
+    torch.backends.cudnn.deterministic = True
+    print(json.dumps([run(name) for name in sys.argv[1:]]))

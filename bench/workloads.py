@@ -1,7 +1,7 @@
 """Ordinary programs that know nothing of pinpool. real_work.py runs this with and without it.
 
 For each name on standard input, it prints that work's seconds, a sum of its result, and the
-process's peak resident memory.
+process's peak resident memory. With the argument "tuned", it does what an expert would.
 """
 
 import ctypes
@@ -23,6 +23,7 @@ import torch
 from torch.utils import data
 
 FOLDER = tempfile.TemporaryDirectory()
+IS_TUNED = sys.argv[1:] == ["tuned"]
 Outcome = tuple[float, float]
 
 
@@ -72,9 +73,15 @@ def back_on_host() -> Any:
     return model.cpu()
 
 
+def through_pinned_memory(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.pin_memory().to("cuda", non_blocking=True)
+
+
 def to_cuda() -> Outcome:
     model = back_on_host()
-    seconds, _ = timed(lambda: model.to("cuda"))
+    seconds, _ = timed(
+        lambda: model._apply(through_pinned_memory) if IS_TUNED else model.to("cuda")
+    )
     return seconds, sum_of(model.parameters())
 
 
@@ -150,14 +157,16 @@ def accumulate() -> Outcome:
 
 
 def epoch(loader: Any) -> Outcome:
-    seconds, sums = timed(lambda: [batch.to("cuda").sum() for batch in loader])
+    seconds, sums = timed(
+        lambda: [batch.to("cuda", non_blocking=IS_TUNED).sum() for batch in loader]
+    )
     return seconds, sum_of(sums)
 
 
 @cache
 def unpinned_loader() -> Any:
     rows: Any = list(torch.arange(1 << 26, dtype=torch.int32).view(1024, -1)) * 6
-    return data.DataLoader(rows, 64, num_workers=6, persistent_workers=True)
+    return data.DataLoader(rows, 64, num_workers=6, pin_memory=IS_TUNED, persistent_workers=True)
 
 
 class Photos(data.Dataset[torch.Tensor]):
@@ -246,7 +255,7 @@ def numba_copies() -> Outcome:
 WORK: dict[str, Callable[[], Outcome]] = {
     "start": lambda: timed(lambda: torch.ones(1, device="cuda").item()),
     "tiny tensors": tiny,
-    "JPEG decoding on every core": lambda: epoch(photos()),
+    "JPEG decoding": lambda: epoch(photos()),
     "ResNet-50": classify,
     "torch.save": torch_save,
     "torch.load": torch_load,

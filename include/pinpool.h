@@ -13,7 +13,7 @@
 #include <stdint.h>
 
 #define PINPOOL_VERSION_MAJOR 1
-#define PINPOOL_VERSION_MINOR 1
+#define PINPOOL_VERSION_MINOR 2
 #define PINPOOL_VERSION_PATCH 0
 
 /* Values of timeout_ms, beside 0 (never wait) and a number of milliseconds. */
@@ -182,7 +182,8 @@ PINPOOL_API pinpool_status pinpool_lookup(const void *ptr, pinpool_block *block,
 
 /*
  * Marks the work enqueued on stream so far, using the pool's events. For allocators built on a
- * pool. Under capture, the fence is reached once the graph and its executables are gone.
+ * pool. Under capture, the fence is reached once the graph and its executables are gone. Each fence
+ * occupies an event until it is reached, whereas a block's records on a stream share one.
  */
 PINPOOL_API pinpool_status pinpool_fence_record(pinpool_pool *pool, struct CUstream_st *stream,
                                                 pinpool_fence *fence);
@@ -203,9 +204,11 @@ PINPOOL_API pinpool_status pinpool_reserve(pinpool_pool *pool, size_t bytes);
 /*
  * Pins size bytes of the program's own memory, at any address, under the pool's budget. Record,
  * wait and lookup then treat them as a block. They must stay mapped until pinpool_unregister. At
- * the budget it waits as pinpool_alloc does. Gives INVALID for an overlap with pinned memory, for a
- * range that is not mapped, and for one that Linux cannot pin for writing, unless flags is
- * PINPOOL_REGISTER_READ_ONLY. Before Linux 5.12, gives UNSUPPORTED for private memory that may be
+ * the budget it waits as pinpool_alloc does. On vmm their total is rounded up to 2 MiB. Gives
+ * INVALID for an overlap with pinned memory, for a range that is partly unmapped or partly in a
+ * pageable block, for a read-only one across private mappings with different protections, and for
+ * one that Linux cannot pin for writing, unless flags is PINPOOL_REGISTER_READ_ONLY. Gives
+ * UNSUPPORTED if the driver forbids it; and before Linux 5.12, for private memory that may be
  * written to, unless it has MADV_DONTFORK.
  */
 PINPOOL_API pinpool_status pinpool_register(pinpool_pool *pool, void *memory, size_t size,
@@ -261,7 +264,7 @@ PINPOOL_API const char *pinpool_last_error(void);
 /* Lets an allocator built on a pool report its own failures through pinpool_last_error. */
 PINPOOL_API void pinpool_set_last_error(const char *message);
 
-/* Gives the running library's version, such as "1.1.0". */
+/* Gives the running library's version, such as "1.2.0". */
 PINPOOL_API const char *pinpool_version(void);
 
 /* Variants that take stream 0 as the calling thread's own stream. The macros below select them. */

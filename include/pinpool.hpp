@@ -2,9 +2,17 @@
  * pinpool for C++17: an owning buffer, a standard allocator and a memory resource.
  *
  * Each is given a stream. Memory that it releases is not reused before the work enqueued on that
- * stream until then has completed. The stream and the pool must outlive the memory. A release makes
- * CUDA calls, so it is not for a host function. Memory that a per-thread stream's capture uses must
- * be released, or given to pinpool_record, on that thread and during the capture.
+ * stream until then has completed. The stream and the pool must outlive the memory. A release may
+ * come from any thread, but makes CUDA calls, so it is not for a host function. It may change
+ * pinpool_last_error, and holds the block if its record fails.
+ *
+ * Here 0, cudaStreamLegacy and cudaStreamPerThread each stand for all default streams. Such a
+ * release records on the legacy stream of each device in use, which is a barrier between its
+ * blocking streams. If one of those is capturing, the free is put off, as a lazy one is.
+ *
+ * Memory that is released while its stream captures is held by that graph. Releasing a block that a
+ * graph holds waits for all earlier GPU work. If a container outlives the capture, or another
+ * thread releases it while your per-thread stream captures, call pinpool_record during the capture.
  *
  * SPDX-License-Identifier: MIT
  */
@@ -123,6 +131,7 @@ inline void release(void *block, cudaStream_t stream) noexcept
 /*
  * A standard allocator. It has no default constructor, so that no container is without a stream.
  * The stream follows the memory through a move or a swap; a copy assignment keeps the target's.
+ * Two are equal if their streams and pools are.
  */
 template <class T> class allocator
 {
@@ -258,7 +267,11 @@ template <class T = std::byte> class buffer
     cudaStream_t stream_ = nullptr;
 };
 
-/* For std::pmr containers. Give it to them directly: a pooling resource reuses memory by itself. */
+/*
+ * For std::pmr containers. Give it to them directly: a pooling resource reuses memory by itself. It
+ * equals only itself, so between two a move assignment writes to the elements, and a swap is
+ * undefined.
+ */
 class memory_resource final : public std::pmr::memory_resource
 {
   public:

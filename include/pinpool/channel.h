@@ -29,7 +29,9 @@ typedef struct pinpool_token {
 
 /*
  * Makes a channel of size bytes, rounded up to 2 MiB, in the budget of a pool that outlives it. At
- * the budget it waits as pinpool_alloc does.
+ * the budget it waits as pinpool_alloc does. The memory is one memfd, on huge pages from Linux 6.1
+ * on, and counts as a file for ulimit -f. For its blocks, pinpool_lookup gives an internal pool,
+ * which you must not use or destroy.
  */
 PINPOOL_API pinpool_status pinpool_channel_create(pinpool_pool *pool, size_t size,
                                                   pinpool_channel **channel);
@@ -37,7 +39,11 @@ PINPOOL_API pinpool_status pinpool_channel_create(pinpool_pool *pool, size_t siz
 /*
  * Makes a channel that starts empty, and grows as its blocks need, so that no producer waits. It
  * pins up to max_pinned bytes, rounded up to 2 MiB, of the pool's budget; 0 leaves only the budget.
- * Beyond that its blocks are not pinned. The pool takes idle memory back when its budget is short.
+ * Beyond that its blocks are not pinned. Producers take at most half of the remaining budget, and
+ * leave the consumer room for three blocks. It takes at most 1.5 times its peak use, plus its
+ * largest block, plus 16 MiB; or 3 times the peak while sizes keep growing. For that it may unpin
+ * idle memory before it grows. That also goes back in a trim and at the budget, which waits for the
+ * GPU. Where the kernel cannot punch holes, only pages behind the last segment do.
  */
 PINPOOL_API pinpool_status pinpool_channel_create_elastic(pinpool_pool *pool, size_t max_pinned,
                                                           pinpool_channel **channel);
@@ -57,8 +63,8 @@ PINPOOL_API pinpool_status pinpool_channel_claim(pinpool_channel *channel, pinpo
 
 /*
  * Makes sure that the claimed block at *ptr is pinned. If it is not, this copies it to pinned room,
- * for which it may wait for pending blocks, and frees it. A failure leaves the block as it was:
- * BUDGET if there is no room, and UNSUPPORTED if the pool or the driver pins no shared memory.
+ * for which it may wait 10 s for pending blocks, and frees it. A failure leaves the block as it
+ * was: BUDGET if there is no room, and UNSUPPORTED if the pool or the driver pins no shared memory.
  */
 PINPOOL_API pinpool_status pinpool_channel_pin(pinpool_channel *channel, void **ptr);
 
@@ -83,7 +89,12 @@ PINPOOL_API pinpool_status pinpool_channel_get_stats(pinpool_channel *channel, p
  * One thread at a time may use a producer; others, and a forked child, connect their own.
  */
 
-/* Joins the channel at an address from pinpool_channel_address, and maps its memory. */
+/*
+ * Joins the channel at an address from pinpool_channel_address, and maps its memory. The producer
+ * must run as the consumer's user, in its network namespace, and with the same protocol. If the
+ * consumer has no descriptor left, this fails within about a second. Under ulimit -v, an elastic
+ * channel's producer maps each block on its own.
+ */
 PINPOOL_API pinpool_status pinpool_producer_connect(const char *address,
                                                     pinpool_producer **producer);
 
@@ -94,7 +105,9 @@ PINPOOL_API pinpool_status pinpool_producer_close(pinpool_producer *producer);
  * Takes a block of at least one byte, aligned as pinpool_alloc's are. In a full channel it waits,
  * first come first served, and then gives TIMEOUT; PINPOOL_WAIT_DEFAULT has no limit. Gives BUDGET
  * at once for a size that cannot fit, and CANCELLED after an interrupt or the pool's cancel. An
- * elastic channel is never full, and gives NO_MEMORY only for more than the host has.
+ * elastic channel is never full, and gives NO_MEMORY only for more than the host has. A thread of
+ * the consumer enforces the timeout, so a stopped consumer blocks its producers. While one waits,
+ * that thread wakes up to a thousand times a second.
  */
 PINPOOL_API pinpool_status pinpool_producer_alloc(pinpool_producer *producer, size_t size,
                                                   int64_t timeout_ms, void **ptr);

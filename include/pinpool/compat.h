@@ -18,15 +18,19 @@ extern "C" {
 /*
  * Allocates a block of the default pool, in place of cudaMallocHost. It is aligned to 512 bytes or
  * more. At the budget this waits as pinpool_alloc does, or gives cudaErrorMemoryAllocation. Any of
- * pinpool's calls may free the block, but cudaFreeHost must never be given it.
+ * pinpool's calls may free the block, but cudaFreeHost must never be given it. The memory is
+ * portable, mapped and not zeroed. Keep cudaHostAlloc for write-combined buffers.
  */
 PINPOOL_API cudaError_t pinpool_malloc_host(void **ptr, size_t size);
 
 /*
- * Waits as cudaFreeHost does, on every GPU, and then frees a block. It
- * breaks no stream capture. If the wait fails, the block is freed as held and CUDA's error is
- * returned. Memory from the real cudaMallocHost or cudaHostAlloc is passed on to cudaFreeHost; any
- * other address gives cudaErrorInvalidValue. Not for a host function. Accepts NULL.
+ * Waits as cudaFreeHost does, and then frees a block. The wait covers each GPU's primary context
+ * and the thread's own, but no other context, and no graph's future launches. For it this allocates
+ * and frees 64 bytes of CUDA's, which stalls other threads' calls. Another 64, for which the driver
+ * pins 2 MiB, stay until pinpool_shutdown. It breaks no stream capture. If the wait fails, the
+ * block is freed as held and CUDA's error is returned. Memory from the real cudaMallocHost or
+ * cudaHostAlloc is passed on to cudaFreeHost; any other address gives cudaErrorInvalidValue. Not
+ * for a host function. Accepts NULL.
  */
 PINPOOL_API cudaError_t pinpool_free_host(void *ptr);
 

@@ -2,6 +2,12 @@
  * Lazy records, for a framework that may name a stream before it enqueues the work, as PyTorch
  * does. A named stream is recorded when the block is freed, so it must live until then.
  *
+ *   cutorch                          at::HostAllocator      here
+ *   THCCachingHostAllocator          getHostAllocator       pinpool_lazy_default
+ *   its malloc and free              allocate, the deleter  pinpool_lazy_alloc, pinpool_lazy_free
+ *   recordEvent, THCudaHostRecord    record_event           pinpool_lazy_record
+ *   emptyCache                       empty_cache            pinpool_lazy_flush, then pinpool_trim
+ *
  * SPDX-License-Identifier: MIT
  */
 #ifndef PINPOOL_LAZY_H
@@ -24,7 +30,9 @@ typedef struct pinpool_device_stream {
 
 /*
  * Allocates as pinpool_alloc does, a block that only pinpool_lazy_free may free. If it is live at a
- * fork, its memory is not reused while the child shares it.
+ * fork, its memory is not reused until the child and its own children exit or exec. Each such child
+ * costs the parent a descriptor. The memory is unpinned instead: in a trim, near the budget, and
+ * when the pool grows beside much of it.
  */
 PINPOOL_API pinpool_status pinpool_lazy_alloc(pinpool_pool *pool, size_t size, void **ptr);
 
@@ -45,7 +53,8 @@ PINPOOL_API pinpool_status pinpool_lazy_adopt(void *ptr, unsigned flags);
 /*
  * Says that work on stream uses the block around ptr, until that is freed. It records at once, as
  * pinpool_record does, under capture, on a per-thread stream, and for a block that is not lazy.
- * Accepts NULL.
+ * The legacy stream means two: that of the device's primary context, and that of the context which
+ * is current at the free. Accepts NULL.
  */
 PINPOOL_API pinpool_status pinpool_lazy_record(const void *ptr, pinpool_device_stream stream);
 

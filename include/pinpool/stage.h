@@ -64,7 +64,12 @@ typedef struct pinpool_copy_result {
 PINPOOL_API pinpool_status pinpool_upload(pinpool_pool *pool, void *device, const void *host,
                                           size_t size, struct CUstream_st *stream);
 
-/* Copies from the device, after the earlier work on stream. Returns when the bytes are in host. */
+/*
+ * Copies from the device, after the earlier work on stream. Returns when the bytes are in host.
+ * Where transparent huge pages are set to madvise, untouched pages that it covers wholly become
+ * huge. Their mapping is then marked MADV_NOHUGEPAGE, so that later use takes no more memory than
+ * it would have, unless the program had asked for huge pages itself.
+ */
 PINPOOL_API pinpool_status pinpool_download(pinpool_pool *pool, void *host, const void *device,
                                             size_t size, struct CUstream_st *stream);
 
@@ -72,6 +77,8 @@ PINPOOL_API pinpool_status pinpool_download(pinpool_pool *pool, void *host, cons
  * Uploads size bytes of file, from offset on, leaving its position and flags as they are. Gives IO
  * if a read fails or the file ends early. *arrived, unless NULL, is how many bytes at the start of
  * device are right for later work on stream; after an error, those beyond may have changed too.
+ * PINPOOL_READ_DIRECT opens a second descriptor. Reads are ordinary ones if O_DIRECT is refused, or
+ * if the file has an fcntl lock, which closing that descriptor would drop.
  */
 PINPOOL_API pinpool_status pinpool_upload_file(pinpool_pool *pool, void *device, int file,
                                                uint64_t offset, size_t size, unsigned flags,
@@ -81,7 +88,9 @@ PINPOOL_API pinpool_status pinpool_upload_file(pinpool_pool *pool, void *device,
  * Uploads many pieces, of any sizes, pinned or not, in no particular order: their targets must not
  * overlap. Returns when the sources may be changed or freed. With PINPOOL_COPY_ASYNC, a source in a
  * live block of any pool is recorded instead: free it at will, but pinpool_wait before changing it.
- * An error's message names the piece, counting from 0. Others may have been copied by then.
+ * Pieces that are adjacent in the list and on the device share one CUDA copy, and the rest share a
+ * call from CUDA 12.8 on. An error's message names the piece, counting from 0. Bad addresses are
+ * found before anything is copied; after another error, some pieces may have been.
  */
 PINPOOL_API pinpool_status pinpool_upload_batch(pinpool_pool *pool, const pinpool_copy *copies,
                                                 size_t count, unsigned flags,
