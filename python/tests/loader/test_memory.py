@@ -90,7 +90,7 @@ def test_a_giant_batchs_room_goes_back_and_the_usual_room_stays(mode, persistent
     sizes = [2 * MIB] * 10 + [100 * MIB] + [2 * MIB] * 20
     loader = DataLoader(Filled(sizes), num_workers=2, persistent_workers=persistent, **mode)
     assert run_epoch(loader) > 100 * MIB
-    if mode:
+    if "device" in mode or (mode and has_shim()):  # the channel is pinned
         assert 4 * MIB <= shared_bytes() <= 60 * MIB
     else:
         assert shared_bytes() == 0  # as with the stock loader
