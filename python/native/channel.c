@@ -62,6 +62,16 @@ FUNCTION(claim)
     return block_or_raise(block, status);
 }
 
+FUNCTION(is_pinned)
+{
+    struct block *block;
+    if (!PyArg_ParseTuple(args, "O!", block_type, &block))
+        return NULL;
+    pinpool_block found;
+    pinpool_status status = pinpool_lookup(block->address, &found, sizeof found);
+    return status == PINPOOL_OK ? PyBool_FromLong(found.device_ptr != NULL) : result_of(status);
+}
+
 /* Gives whether the block has moved. Nothing may be looking at its bytes. */
 FUNCTION(pin)
 {
@@ -180,6 +190,7 @@ FUNCTION(give_back)
 PyMethodDef channel_functions[] = {
     ENTRY(open_channel),
     ENTRY(claim),
+    ENTRY(is_pinned),
     ENTRY(pin),
     ENTRY(trim_channel),
     ENTRY(trim_at_each_free),

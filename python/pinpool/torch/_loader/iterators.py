@@ -136,11 +136,10 @@ class _Receiver:
         self._due = None
         batch = received.finish()
         self._state.count(received.nbytes, self._why_slow(received))
-        is_short_of_room = received.was_moved or received.why_unpinned
         pins_aside = received.job is not None
         del received
         if self._destination.uploader or pins_aside:
-            self._prefetch(iterator, None if pins_aside and not is_short_of_room else 1)
+            self._prefetch(iterator, None if pins_aside else 1)
         return batch
 
     def _why_slow(self, received: ReceivedBatch) -> str | None:
@@ -160,9 +159,14 @@ class _Receiver:
     def _prefetch(self, iterator: Any, most: int | None) -> None:
         """Begins the next batches if they are here, and leaves the sampler where it is."""
         results = iterator.peek_results(self.results.peek())[:most]
-        for ticket in filter(None, map(ticket_in, results)):
+        for ahead, ticket in enumerate(map(ticket_in, results)):
+            if not ticket:
+                continue
             with suppress(Error, torch.OutOfMemoryError):  # it comes again in that batch's turn
-                self._open(ticket).start()
+                received = self._open(ticket)
+                if ahead and received.needs_pinned_room():  # which is kept for the next batch only
+                    return
+                received.start()
 
 
 def is_supported(backend: LoaderBackend, loader: Any) -> bool:

@@ -46,6 +46,22 @@ def test_the_next_batch_is_pinned_before_it_is_asked_for_and_the_thread_ends(thr
     assert len({*threads}) == 1 and not threads[0].is_alive()
 
 
+@pytest.mark.shim
+def test_pinning_ahead_leaves_room_for_each_batch_under_a_cap(threads):
+    def make(index):
+        return [torch.full((4 * MIB,), index, dtype=torch.uint8), Noting(index)]
+
+    loader = loader_of(make, 12, pin_memory=True, prefetch_factor=12, channel_size=24 * MIB)
+    batches = iter(loader)
+    eventually(lambda: batches._data_queue.qsize() == 12)
+    for index, (tensor, _) in enumerate(batches):
+        eventually(lambda: all(b.job.wait(0) for b in batches._receiver._early.values() if b.job))
+        assert tensor.is_pinned() and tensor.min() == tensor.max() == index
+    assert len(threads) == 12 and threading.current_thread() not in threads
+    [reason] = loader.stats().slow_reasons
+    assert "too small for the prefetch" in reason
+
+
 @pytest.mark.parametrize(("raised", "seen"), [(KeyError, KeyError), (SystemExit, RuntimeError)])
 def test_an_error_in_pinning_comes_in_its_batchs_turn(threads, raised, seen):
     batches = iter(loader_of(lambda index: Noting(raised("mine") if index == 1 else index), 3))

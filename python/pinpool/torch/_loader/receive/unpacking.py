@@ -118,10 +118,21 @@ class ReceivedBatch:
             if _is_direct(item) and type(self._pieces[item[0]][0]) is place
         }
 
+    def _tokens_of(self, items: dict[int, Item]) -> list[Token]:
+        return [cast(Token, self._pieces[item[0]][0]) for item in items.values()]
+
+    def needs_pinned_room(self) -> bool:
+        """Whether its start would move a block, since its worker got no pinned one."""
+        if self.job or not self._channel.pins:
+            return False
+        self.claim()
+        tokens = self._tokens_of(self._direct_items(tuple))
+        return not all(_native.is_pinned(self._blocks[token]) for token in tokens)
+
     def _start_upload(self, uploader: Uploader) -> None:
         if self._started or len(self._blocks) == 1 or not (large := self._direct_items(tuple)):
             return
-        tokens = [cast(Token, self._pieces[item[0]][0]) for item in large.values()]
+        tokens = self._tokens_of(large)
         is_pinned = all(map(self._pin, map(self._blocks.__getitem__, tokens)))
         make = partial(self._make_on_gpu, large.values(), uploader.device)
         self._started = [*large], uploader.start(make, is_async=is_pinned)
