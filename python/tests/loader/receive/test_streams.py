@@ -1,5 +1,6 @@
 """A batch's memory is not refilled under a stream that still reads it."""
 
+import gc
 from functools import partial
 
 import pytest
@@ -116,6 +117,7 @@ def test_a_slow_gpu_holds_the_loader_back_so_nothing_falls_back():
 def test_the_next_batch_is_on_its_way_before_it_is_asked_for():
     batches = iter(numbered_loader(device="cuda"))
     eventually(lambda: len(batches._receiver.results.peek()) == 4)
+    gc.collect()  # other tests' tensors
     before = torch.cuda.memory_allocated()
     first = next(batches)
     assert torch.cuda.memory_allocated() - before == 2 * first.nbytes
