@@ -61,10 +61,10 @@ static int use_a_step_and_stop(void *block)
 
 TEST(an_interrupt_ends_it_and_its_steps_serve_at_once)
 {
-    pool = new_pool("max_pinned=1T,reserve_chunk=2M");
+    pool = new_pool("max_pinned=128G,reserve_chunk=2M");
     void *block = NULL;
     pinpool_set_interrupt(use_a_step_and_stop, (void *)&block);
-    EXPECT(PINPOOL_ERR_CANCELLED, pinpool_reserve(pool, 1024 * GIB));
+    EXPECT(PINPOOL_ERR_CANCELLED, pinpool_reserve(pool, 128 * GIB));
     pinpool_set_interrupt(NULL, NULL);
     pinpool_stats stats = stats_of(pool);
     ck_assert(block && stats.pinned_bytes == stats.reserved_bytes);
