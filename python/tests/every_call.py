@@ -60,7 +60,7 @@ def use_channel(pool):
     call("give_back", producer, call("take", producer, 100, False, dropped).address)
     token = call("publish", producer, call("take", producer, 100, True, dropped).address)
     block = call("claim", channel, token)
-    assert not call("pin", channel, block)
+    assert call("is_pinned", block) and not call("pin", channel, block)
     call("make_storage", block)
     call("trim_at_each_free", channel, 0)
     del block
