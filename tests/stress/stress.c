@@ -292,7 +292,8 @@ DECLARE_TEST(every_copied_byte_arrives_and_memory_stays_flat,
                phases[i].resident / KIB, phases[i].metadata / KIB);
     }
     ck_assert_uint_eq(report(), 0);
-    ck_assert_uint_le(phases[PHASES - 1].metadata, phases[0].metadata * 3 / 2);
+    /* Metadata stays at its peak, and a short first phase is still far below that. */
+    ck_assert_uint_le(phases[PHASES - 1].metadata, phases[1].metadata * 3 / 2);
     /* The simulator's device memory is the host's, and is still being touched. */
     if (!sim)
         ck_assert_uint_le(phases[PHASES - 1].resident, phases[0].resident + 16 * MIB);
