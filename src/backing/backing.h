@@ -41,7 +41,7 @@ struct growth {
     struct earmark *earmark; /* a waiter's, or NULL */
     size_t limit;            /* on pinned_bytes: max_pinned, or more in an overdraft */
     bool may_unpin;
-    bool overtaking; /* so it leaves as much of the budget as it can to those ahead */
+    bool is_exact; /* it pins no room for later requests */
     bool gpu_may_be_busy;
     int64_t waited; /* in nanoseconds, and how long it may in all; 0 if nothing is pending */
     int64_t may_wait;

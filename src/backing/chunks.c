@@ -190,7 +190,7 @@ static pinpool_status chunks_grow(struct backing *backing, struct growth *growth
         (should_shrink_first(backing, growth, idle.bytes) && name_surplus(backing, growth)))
         return PINPOOL_OK;
     struct chunk_history history = note_growth(backing, growth, idle);
-    size_t size = growth->overtaking
+    size_t size = growth->is_exact
                       ? round_up(shape->size, GRANULE_BYTES)
                       : pp_chunk_size_for(round_up(shape->size, shape->alignment), history);
     /* A new earmark may just have lowered the headroom, and its waiter will notice. */

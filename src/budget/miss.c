@@ -100,17 +100,18 @@ static pinpool_status grow(struct request *request, int64_t now)
 {
     struct budget *budget = request->budget;
     const struct source_ops *source = budget->backing->source.ops;
+    bool is_overtaking = request->is_queued && !request->standing.is_first;
     struct growth growth = {
         .shape = request->shape,
         .earmark = request->is_queued ? &request->waiter.plan.firm : NULL,
         .limit = budget->backing->max_pinned,
         .may_unpin = request_may_unpin(request),
-        .overtaking = request->is_queued && !request->standing.is_first,
+        /* To leave the budget to those ahead; or since chunks that double would pin two rings. */
+        .is_exact = is_overtaking || request->kind == REQUEST_SLICE,
         .gpu_may_be_busy = gpu_may_be_busy(request),
     };
     list_init(&growth.surplus);
-    if (source->maps_granules && !growth.overtaking &&
-        pp_caches_pending_bytes(budget->caches) > 0) {
+    if (source->maps_granules && !is_overtaking && pp_caches_pending_bytes(budget->caches) > 0) {
         growth.waited = now - request->started;
         growth.may_wait = request->deadline - request->started;
     }

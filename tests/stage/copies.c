@@ -41,6 +41,22 @@ TEST_EACH(any_size_and_alignment_makes_the_round_trip, sizes)
     ck_assert(stats.peak_pinned_bytes <= 32 * MIB && stats.live_bytes == 0);
 }
 
+static const struct {
+    const char *options;
+    size_t size;
+    size_t pinned;
+} rings[] = {{"stage_threads=8", 70 * MIB, 32 * MIB},
+             {"stage_threads=8", 15 * MIB, 16 * MIB},
+             {"stage_threads=4,source=shared", 70 * MIB, 16 * MIB},
+             {"stage_threads=2,stage_slice=8M", 70 * MIB, 32 * MIB}};
+
+TEST_EACH(a_ring_pins_its_own_size, rings)
+{
+    pinpool_pool *pool = new_pool(rings[_i].options);
+    expect_round_trip(pool, rings[_i].size, 0, new_stream());
+    ck_assert_uint_eq(stats_of(pool).peak_pinned_bytes, rings[_i].pinned);
+}
+
 static const char *const tight[] = {
     "max_pinned=4M",          "max_pinned=4M,reserve=4M,stage_threads=32",
     "max_pinned=100K",        "max_pinned=5M,stage_slice=1M",
