@@ -21,6 +21,7 @@ import pinpool.torch
 MIB = 1 << 20
 BATCH, SHAPE, WORKERS = 256, (3, 224, 224), 8
 WARM_UP_SECONDS = 2
+STOCK_BATCHES = 3 * WORKERS  # it reaches its pace at once, and takes up to 0.1 s for each
 IMAGES_8 = "A batch of 38 MB from 8 workers"
 PINNED = "pinpool, pin_memory=True"
 LOADERS: dict[str, Callable[..., Any]] = {
@@ -71,8 +72,8 @@ def moved(batch: Any) -> Any:
 
 
 def time_epoch(loader: Any, step: Callable[[], None]) -> Times:
-    """Leaves out the first quarter, which the workers had ready."""
-    moves, skipped = not getattr(loader, "device", None), len(loader) // 4
+    """Leaves out the first quarter, or a batch of each worker: those they had ready."""
+    moves, skipped = not getattr(loader, "device", None), max(len(loader) // 4, WORKERS)
     marks: list[tuple[float, float]] = []
     begun = time.perf_counter()
     for count, batch in enumerate(loader, 1):
@@ -88,9 +89,9 @@ def time_epoch(loader: Any, step: Callable[[], None]) -> Times:
     return Times(wall, cpu, first)
 
 
-def warm_up(loader: Any, step: Callable[[], None]) -> None:
-    """One epoch is too little: a forked worker reads each page at half speed the first time."""
-    end = time.perf_counter() + WARM_UP_SECONDS
+def warm_up(loader: Any, step: Callable[[], None], seconds: float) -> None:
+    end = time.perf_counter() + seconds
+    time_epoch(loader, step)
     while time.perf_counter() < end:
         time_epoch(loader, step)
 
@@ -105,12 +106,17 @@ def compare(
     names: Sequence[str] = (STOCK, OURS),
     **arguments: Any,
 ) -> dict[str, Times]:
-    order = data.RandomSampler(rows, replacement=True, num_samples=batches * batch_size)
-    arguments.update(sampler=order, num_workers=workers, persistent_workers=workers > 0)
-    loaders = {name: LOADERS[name](rows, batch_size, **arguments) for name in names}
-    for loader in loaders.values():
-        warm_up(loader, step)
-    figures = medians({name: partial(time_epoch, loader, step) for name, loader in loaders.items()})
+    arguments.update(num_workers=workers, persistent_workers=workers > 0)
+    # For a large data set one epoch is too little: a forked worker first reads at half speed.
+    is_large = workers > 0 and batch_size == BATCH
+    epochs = {}
+    for name in names:
+        count = min(batches, STOCK_BATCHES) if is_large and name == STOCK else batches
+        order = data.RandomSampler(rows, replacement=True, num_samples=count * batch_size)
+        loader = LOADERS[name](rows, batch_size, sampler=order, **arguments)
+        warm_up(loader, step, WARM_UP_SECONDS if is_large else 0)
+        epochs[name] = partial(time_epoch, loader, step)
+    figures = medians(epochs, are_warm=True)
     results = {name: Times(*row) for name, row in figures.items()}
     print_figures(work, "ms", {name: times.wall * 1e3 for name, times in results.items()})
     return results
@@ -199,6 +205,9 @@ def bench_image_kinds() -> None:
     arrays = [image.numpy() for image in images()]
     times = compare("Images as a NumPy array", arrays, BATCH, 32, WORKERS, collate_fn=np.stack)
     judge_both("times the stock loader,", times[STOCK].wall / times[OURS].wall, 3, 8)
+
+
+def bench_floats() -> None:
     floats = list(torch.rand(len(images()) // 4, *SHAPE))
     times = compare("Images as floats", floats, BATCH, 32, WORKERS)
     gain, share = (
@@ -217,30 +226,29 @@ def one_thread() -> Iterator[None]:
     torch.set_num_threads(threads)
 
 
+def without_workers(work: str, rows: list[torch.Tensor], size: int) -> None:
+    with one_thread():
+        alone = compare(work, rows, size, 24, 0)[OURS].wall
+    share = size * rows[0].nbytes / (BATCH * images()[0].nbytes)
+    judge_both("of the pinned rate,", share * seconds_for_pinned_copy() / alone, 0.4, 0.8)
+
+
 def bench_no_workers() -> None:
-    shapes = {
-        "Images with no workers": (images(), BATCH),
-        "128 images of 256 x 256, with no workers": (list(random_bytes(8192, 3, 256, 256)), 128),
-    }
-    for work, (rows, size) in shapes.items():
-        with one_thread():
-            alone = compare(work, rows, size, 32, 0)[OURS].wall
-        share = size * rows[0].nbytes / (BATCH * images()[0].nbytes)
-        judge_both("of the pinned rate,", share * seconds_for_pinned_copy() / alone, 0.4, 0.8)
+    without_workers("Images with no workers", images(), BATCH)
+    without_workers(
+        "128 images of 256 x 256, with no workers", list(random_bytes(8192, 3, 256, 256)), 128
+    )
 
 
-def bench_columns() -> None:
-    for size in (8, 32):
-        rows = [{str(key): torch.rand(size * 32) for key in range(200)} for _ in range(16)]
-        work = f"200 tensors of {size} KiB"
-        times = compare(work, rows, 8, 32, WORKERS, names=[*LOADERS])
-        print_figures(
-            f"{work}: the loop's CPU time", "ms", {n: t.cpu * 1e3 for n, t in times.items()}
-        )
-        stock = times[STOCK].cpu
-        judge_both("CPU time over stock's,", times[OURS].cpu / stock, 0.5, 0.25)
-        pinned = times[PINNED].cpu / stock
-        judge("the same with pin_memory=True, 1.25", pinned, pinned <= 1.25)
+def bench_columns(size: int = 8) -> None:
+    rows = [{str(key): torch.rand(size * 32) for key in range(200)} for _ in range(16)]
+    work = f"200 tensors of {size} KiB"
+    times = compare(work, rows, 8, 24, WORKERS, names=[*LOADERS])
+    print_figures(f"{work}: the loop's CPU time", "ms", {n: t.cpu * 1e3 for n, t in times.items()})
+    stock = times[STOCK].cpu
+    judge_both("CPU time over stock's,", times[OURS].cpu / stock, 0.5, 0.25)
+    pinned = times[PINNED].cpu / stock
+    judge("the same with pin_memory=True, 1.25", pinned, pinned <= 1.25)
 
 
 def tokens() -> list[dict[str, torch.Tensor]]:
@@ -281,7 +289,7 @@ def bench_encoding() -> None:
     }
     for name, (rows, collate) in kinds.items():
         times = compare(
-            f"{name}, under a step of 20 ms", rows, 8, 16, 2, long_step, collate_fn=collate
+            f"{name}, under a step of 20 ms", rows, 8, 20, 2, long_step, collate_fn=collate
         )
         judge_both("over stock's time,", times[OURS].wall / times[STOCK].wall, 1.02, 1)
 
@@ -315,7 +323,7 @@ def peak_pinned(make: Callable[..., Any], lists: Sequence[Sequence[int]]) -> int
 
 
 def bench_footprint() -> None:
-    numbers, count, under_way = random.Random(0), 120, 2 * WORKERS + 4
+    numbers, count, under_way = random.Random(0), 60, 2 * WORKERS + 4
     works = {
         "even sizes": ([[38 * 10**6] * count], 1.5, 1.0),
         "log-normal sizes": (
@@ -323,9 +331,9 @@ def bench_footprint() -> None:
             1.5,
             1,
         ),
-        "one outlier": ([[400 * MIB if index == 60 else MIB for index in range(count)]], 1.5, 1),
-        "growing sizes": ([[(1 + index) * MIB // 4 for index in range(count)]], 3, 1),
-        "three in turn": ([[size * MIB] * 40 for size in (9, 18, 12)], 1.5, 1.25),
+        "one outlier": ([[400 * MIB if index == 30 else MIB for index in range(count)]], 1.5, 1),
+        "growing sizes": ([[(1 + index) * MIB // 2 for index in range(count)]], 3, 1),
+        "three in turn": ([[size * MIB] * 24 for size in (9, 18, 12)], 1.5, 1.25),
     }
     for name, (lists, factor, allowance) in works.items():
         span = max(sum(sizes[at : at + under_way]) for sizes in lists for at in range(len(sizes)))
@@ -338,6 +346,11 @@ def bench_footprint() -> None:
                 judge("over the span, 1.15", peak / span, peak <= 1.15 * span, is_goal=True)
 
 
+def bench_more() -> None:
+    bench_floats()
+    bench_columns(32)
+
+
 if __name__ == "__main__":
     run_named(
         {
@@ -348,5 +361,6 @@ if __name__ == "__main__":
             "tokens": bench_tokens,
             "encoding": bench_encoding,
             "footprint": bench_footprint,
-        }
+        },
+        more=bench_more,
     )

@@ -22,11 +22,15 @@ def random_bytes(*shape: int) -> Any:
     return words.view(torch.uint8).view(shape)
 
 
-def medians(contenders: Mapping[str, Callable[[], Sequence[float]]]) -> dict[str, list[float]]:
-    """They take turns, so that the host's noise hits them alike. The first round is the warm-up."""
-    rounds = [{name: run() for name, run in contenders.items()} for _ in range(REPEATS + 1)]
+def medians(
+    contenders: Mapping[str, Callable[[], Sequence[float]]], *, are_warm: bool = False
+) -> dict[str, list[float]]:
+    """They take turns, so that the host's noise hits them alike."""
+    for run in () if are_warm else contenders.values():
+        run()
+    rounds = [{name: run() for name, run in contenders.items()} for _ in range(REPEATS)]
     return {
-        name: [statistics.median(row) for row in zip(*(r[name] for r in rounds[1:]), strict=True)]
+        name: [statistics.median(row) for row in zip(*(r[name] for r in rounds), strict=True)]
         for name in contenders
     }
 
@@ -47,14 +51,15 @@ def finish() -> None:
     sys.exit(bool(_missed))
 
 
-def run_named(parts: Mapping[str, Callable[[], None]]) -> None:
-    """Runs those that the command line names, or else all. One that fails stops no other."""
-    if unknown := set(sys.argv[1:]) - set(parts):
-        sys.exit(f"There is no part {', '.join(unknown)}. The parts are: {', '.join(parts)}")
+def run_named(parts: Mapping[str, Callable[[], None]], **optional: Callable[[], None]) -> None:
+    """Runs those that the command line names, or else the parts. One that fails stops no other."""
+    known = {**parts, **optional}
+    if unknown := set(sys.argv[1:]) - set(known):
+        sys.exit(f"There is no part {', '.join(unknown)}. The parts are: {', '.join(known)}")
     for name in sys.argv[1:] or parts:
         begun = time.monotonic()
         try:
-            parts[name]()
+            known[name]()
         except Exception:
             traceback.print_exc()
             judge(f"{name} runs", 0, holds=False)

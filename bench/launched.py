@@ -14,7 +14,6 @@ _SCRIPTS = {
     "accelerate": ("A step with no model, under accelerate", 8),
     "Trainer": ("A step of one layer, under Trainer", 3),
     "timm": ("A step of one layer, with timm's loader", 4),
-    "decoding": ("A step that waits for JPEG decoding", 0),
     "ResNet-50": ("A step of ResNet-50, which waits for the GPU", 0),
 }
 

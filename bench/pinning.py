@@ -52,7 +52,9 @@ def race(work: Callable[[str], list[float]]) -> Figures:
     def run_in(name: str) -> Any:
         return processes()[name].submit(work, name).result()
 
-    return medians({name: partial(run_in, name) for name in SETTINGS})
+    for warm_up in [process.submit(work, name) for name, process in processes().items()]:
+        warm_up.result()
+    return medians({name: partial(run_in, name) for name in SETTINGS}, are_warm=True)
 
 
 def column(figures: Mapping[str, list[float]], index: int) -> dict[str, float]:
@@ -86,11 +88,17 @@ def milliseconds_to_fork(contender: str) -> float:
     return seconds * 1e3
 
 
-def pin(size: int, contender: str) -> list[float]:
+def amount(contender: str, ours: int) -> int:
+    """PyTorch pins at a steady rate, and takes up to a second for each GiB."""
+    return ours if contender == OURS else GIB
+
+
+def pin(most: int, contender: str) -> list[float]:
     """The pages are written afterwards, outside the timing."""
     release()
+    size = min(most, total := amount(contender, 4 * GIB))
     begun = time.perf_counter()
-    kept = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for _ in range(4 * GIB // size)]
+    kept = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for _ in range(total // size)]
     seconds = time.perf_counter() - begun
     total = sum(tensor.fill_(1).nbytes for tensor in kept)
     return [total / seconds / 1e9, milliseconds_to_fork(contender), peak_pinned() / total]
@@ -130,9 +138,9 @@ def bystander() -> Iterator[list[float]]:
 
 
 def reserve(contender: str) -> list[float]:
-    """In blocks of 1 GiB. PyTorch pins each by itself, so two show its rate and its stall."""
+    """In blocks of 1 GiB. PyTorch pins each by itself, so one shows its stall too."""
     release()
-    count = 32 if contender == OURS else 2
+    count = amount(contender, 32 * GIB) // GIB
     pool = pinpool.Pool(source="register", fork="exclude", reserve_chunk="1G")
     take = partial(torch.empty, GIB, dtype=torch.uint8, pin_memory=True)
     with bystander() as stalls:
@@ -163,9 +171,8 @@ def bench_reserve() -> None:
 
 
 def pin_filled(contender: str) -> list[float]:
-    """PyTorch takes a second for 2 GiB, which is enough to show its rate."""
     release()
-    tensor = torch.ones((8 if contender == OURS else 2) * GIB, dtype=torch.uint8)
+    tensor = torch.ones(amount(contender, 8 * GIB), dtype=torch.uint8)
     address, begun = tensor.data_ptr(), time.perf_counter()
     pinned = pinpool.torch.pin_in_place(tensor) if contender == OURS else tensor.pin_memory()
     seconds = time.perf_counter() - begun

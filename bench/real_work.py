@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from judging import OURS, STOCK, figure, judge, medians, run_named
+from workloads import PHOTO_BATCHES
 
 TUNED, HUGE = "tuned", "with huge pages"
 
@@ -28,13 +29,14 @@ GAINS = {
     "unpinned loader": Work("96 unpinned batches of 16 MB", 1.8, 4, "with pin_memory=True"),
     "CuPy": Work("256 MiB by CuPy's get", 3, 6, None),
     "numba": Work("256 MiB both ways by numba", 3, 6, None),
-    "to-cuda": Work('model.to("cuda")', 3.5, 6, "through warm pinned memory"),
-    "to-cpu": Work("Each parameter's .cpu()", 6, 15),
+    # Those that leave holes in malloc's heap come last: a later download would find warm memory.
+    "accumulate": Work("An accumulating step of FSDP2 with CPUOffloadPolicy", 3, 6, None),
     "outputs": Work(".cpu().numpy() of 360 MB of logits", 6, 15),
     "save": Work("save_pretrained", 1.8, 4),
     "load": Work("from_pretrained, cached", 2.2, 5),
-    "offload": Work("A forward pass under accelerate.cpu_offload", 2.2, 5),
-    "accumulate": Work("An accumulating step of FSDP2 with CPUOffloadPolicy", 3, 6),
+    "to-cuda": Work('model.to("cuda")', 3.5, 6, "through warm pinned memory"),
+    "offload": Work("A forward pass under accelerate.cpu_offload", 2.2, 5, None),
+    "to-cpu": Work("Each parameter's .cpu()", 6, 15),
 }
 NO_HARM = ("tiny tensors", "JPEG decoding", "ResNet-50", "torch.save", "torch.load", "JAX")
 
@@ -95,7 +97,7 @@ def started(*names: str) -> Iterator[dict[str, Contender]]:
 
 
 def at_once(name: str, contenders: Mapping[str, Contender]) -> list[list[float]]:
-    """For imports and models, which are not timed."""
+    """For imports, models and warming up, which are not timed."""
     for each in contenders.values():
         print(name, file=each.process.stdin, flush=True)
     with ThreadPoolExecutor() as threads:
@@ -103,9 +105,12 @@ def at_once(name: str, contenders: Mapping[str, Contender]) -> list[list[float]]
     return [answer.result() for answer in answers]
 
 
-def race(name: str, contenders: Mapping[str, Contender], must: float) -> dict[str, list[float]]:
+def race(
+    name: str, contenders: Mapping[str, Contender], must: float, *, are_warm: bool = False
+) -> dict[str, list[float]]:
     print(name)
-    figures = medians({who: partial(each.take_turn, name) for who, each in contenders.items()})
+    turns = {who: partial(each.take_turn, name) for who, each in contenders.items()}
+    figures = medians(turns, are_warm=are_warm)
     ours, stock = figures[OURS], figures[STOCK]
     judge("difference of the results, 0", ours[1] - stock[1], ours[1] == stock[1])
     judge(f"times plain Python, {must}", stock[0] / ours[0], stock[0] / ours[0] >= must)
@@ -118,10 +123,11 @@ def bench_gains() -> None:
             contenders = {who: each for who, each in everyone.items() if who != TUNED or work.rival}
             try:
                 at_once(name, contenders)
-                seconds = {who: row[0] for who, row in race(name, contenders, work.must).items()}
+                figures = race(name, contenders, work.must, are_warm=True)
             except RuntimeError as error:
                 judge(f"{name} runs: {error}", 0, holds=False)
                 continue
+            seconds = {who: row[0] for who, row in figures.items()}
             gain = seconds[STOCK] / seconds[OURS]
             judge(f"times plain Python, {work.goal}", gain, gain >= work.goal, is_goal=True)
             if work.rival:
@@ -138,6 +144,9 @@ def bench_no_harm() -> None:
             times.append(ours[0] / stock[0])
             memories.append(ours[2] / stock[2])
             judge("times the resident memory, 1.05", memories[-1], memories[-1] <= 1.05)
+            if name == "JPEG decoding":
+                step = {who: row[0] / PHOTO_BATCHES * 1e3 for who, row in figures.items()}
+                figure("A step that waits for JPEG decoding", "ms", step)
             print(f"    the main process's own peak: {ours[3] / stock[3]:.3f} times")
     figure("Little to gain: the worst time", "times", {STOCK: 1, OURS: max(times)})
     figure("Little to gain: the worst memory", "times", {STOCK: 1, OURS: max(memories)})

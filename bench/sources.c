@@ -57,25 +57,6 @@ struct pinning {
     double stall; /* the same */
 };
 
-/* The first round is the warm-up. It alone also writes and forks, outside the timing of the pin. */
-static struct pinning time_pinning(const char *options)
-{
-    const size_t size = 4 * GIB;
-    double rates[1 + REPEATS];
-    double fork_seconds = 0;
-    for (int i = 0; i <= REPEATS; i++) {
-        double started = seconds_now();
-        struct pin made = pin(options, size);
-        rates[i] = (double)size / (seconds_now() - started) / 1e9;
-        if (i == 0) {
-            memset(made.memory, 1, size);
-            fork_seconds = seconds_to_fork();
-        }
-        unpin(made);
-    }
-    return (struct pinning){quantile(rates + 1, REPEATS, 0.5), fork_seconds * 1e3, 0};
-}
-
 /* A thread that keeps launching a kernel and waiting for it. */
 static struct {
     pthread_t thread;
@@ -116,17 +97,27 @@ static double stop_bystander(void)
     return bystander.worst * 1e3;
 }
 
+/* The first round is the warm-up. It alone also writes and forks, outside the timing of the pin. */
 static struct pinning measure(const char *options)
 {
-    struct pinning result = time_pinning(options);
+    double rates[1 + REPEATS];
     double stalls[1 + REPEATS];
+    double fork_seconds = 0;
     for (int i = 0; i <= REPEATS; i++) {
-        start_bystander();
-        unpin(pin(options, GIB));
-        stalls[i] = stop_bystander();
+        if (i > 0)
+            start_bystander();
+        double started = seconds_now();
+        struct pin made = pin(options, GIB);
+        rates[i] = (double)GIB / (seconds_now() - started) / 1e9;
+        if (i == 0) {
+            memset(made.memory, 1, GIB);
+            fork_seconds = seconds_to_fork();
+        }
+        unpin(made);
+        stalls[i] = i > 0 ? stop_bystander() : 0;
     }
-    result.stall = quantile(stalls + 1, REPEATS, 0.5);
-    return result;
+    return (struct pinning){quantile(rates + 1, REPEATS, 0.5), fork_seconds * 1e3,
+                            quantile(stalls + 1, REPEATS, 0.5)};
 }
 
 /* Bare cudaHostAlloc stands for source=hostalloc too, which only calls it. */
@@ -136,11 +127,11 @@ void bench_sources(void)
     for (enum source source = ON_REGISTER; source < SOURCES; source++) {
         struct pinning ours = measure(source_options[source]);
         char work[80];
-        (void)snprintf(work, sizeof work, "%s: pinning 4 GiB", source_options[source]);
+        (void)snprintf(work, sizeof work, "%s: pinning", source_options[source]);
         FIGURE(work, "GB/s", {STOCK, stock.rate}, {OURS, ours.rate});
         if (source != ON_VMM)
             judge_at_least("times cudaHostAlloc", ours.rate / stock.rate, 5, 8);
-        (void)snprintf(work, sizeof work, "%s: a fork afterwards", source_options[source]);
+        (void)snprintf(work, sizeof work, "%s: a fork, for each GiB", source_options[source]);
         FIGURE(work, "ms", {STOCK, stock.fork}, {OURS, ours.fork});
         (void)snprintf(work, sizeof work, "%s: the stall for 1 GiB", source_options[source]);
         FIGURE(work, "ms", {STOCK, stock.stall}, {OURS, ours.stall});

@@ -17,9 +17,10 @@ import pinpool.torch
 KIB, MIB = 1 << 10, 1 << 20
 PINNED, FLAT = "from pinned memory", "one flat upload"  # ceilings, and no rivals
 LAYER = [8 * MIB, MIB, MIB, 8 * MIB, 22 * MIB, 22 * MIB, 22 * MIB, 4 * KIB, 4 * KIB]
-MODELS = {
-    "The model": [125 * MIB, *LAYER * 22, 4 * KIB, 125 * MIB],
-    "300 tensors of 6.8 MiB": [2048 * MIB // 300 // 512 * 512] * 300,
+MODEL, EVEN = "The model", "300 tensors of 6.8 MiB"
+SIZES = {
+    MODEL: [125 * MIB, *LAYER * 22, 4 * KIB, 125 * MIB],
+    EVEN: [2048 * MIB // 300 // 512 * 512] * 300,
 }
 PEER_THREADS = 16
 
@@ -34,8 +35,8 @@ def tree_of(sizes: list[int]) -> Tree:
 
 
 @cache
-def models() -> dict[str, Tree]:
-    return {name: tree_of(sizes) for name, sizes in MODELS.items()}
+def tree_named(model: str) -> Tree:
+    return tree_of(SIZES[model])
 
 
 def size_of(tree: Tree) -> int:
@@ -140,52 +141,50 @@ def tree_small() -> None:
     judge_pinned()
 
 
-def tree_model() -> None:
-    for model, tree in models().items():
-        flat = torch.cat(list(tree.values()))
-        ways = upload_ways(tree)
-        ways[FLAT] = partial(
-            pinpool.default_pool().upload, torch.empty_like(flat, device="cuda"), flat
-        )
-        ways[PINNED] = pinned_upload(flat.nbytes)
-        times = race(f"{model} to the GPU", tree, ways)
-        judge_speed(times, STOCK, 4, 0)
-        judge_speed(times, FLAT, 0.85, 0)
-        judge_speed(times, PINNED, 0, 0.9)
+def tree_model(model: str = MODEL) -> None:
+    tree = tree_named(model)
+    flat = torch.cat(list(tree.values()))
+    ways = upload_ways(tree)
+    ways[FLAT] = partial(pinpool.default_pool().upload, torch.empty_like(flat, device="cuda"), flat)
+    ways[PINNED] = pinned_upload(flat.nbytes)
+    times = race(f"{model} to the GPU", tree, ways)
+    judge_speed(times, STOCK, 4, 0)
+    judge_speed(times, FLAT, 0.85, 0)
+    judge_speed(times, PINNED, 0, 0.9)
     judge_pinned()
 
 
-def tree_to_host() -> None:
-    for model, tree in models().items():
-        on_gpu = pinpool.torch.to_device(tree)
-        ways: Ways = {
-            OURS: partial(pinpool.torch.to_host, on_gpu),
-            STOCK: each(on_gpu, torch.Tensor.cpu),
-        }
-        judge_speed(race(f"{model} to fresh ordinary memory", tree, ways), STOCK, 3, 6)
+def tree_to_host(model: str = MODEL) -> None:
+    tree = tree_named(model)
+    on_gpu = pinpool.torch.to_device(tree)
+    ways: Ways = {
+        OURS: partial(pinpool.torch.to_host, on_gpu),
+        STOCK: each(on_gpu, torch.Tensor.cpu),
+    }
+    judge_speed(race(f"{model} to fresh ordinary memory", tree, ways), STOCK, 3, 6)
     judge_pinned()
 
 
-def snapshot() -> None:
+def snapshot(model: str = MODEL) -> None:
     stagers = peer("torch.distributed.checkpoint._state_dict_stager")
-    for model, tree in models().items():
-        on_gpu = each(tree, torch.Tensor.cuda)()
-        release()
-        ways: Ways = {
-            OURS: partial(pinpool.torch.to_host, on_gpu, pin_memory=True, non_blocking=True),
-            STOCK: each(on_gpu, lambda tensor: tensor.to("cpu", non_blocking=True)),
-        }
-        if stagers:
-            stager = stagers.StateDictStager(pin_memory=True)
-            ways["PyTorch's checkpoint stager"] = partial(stager.stage, on_gpu, non_blocking=True)
-        times = race(f"{model} as a warm snapshot", tree, ways, 3)
-        stocks = torch.cuda.host_memory_stats()["allocated_bytes.current"] / size_of(tree)
-        ours = pinpool.default_pool().stats().peak_pinned_bytes / size_of(tree)
-        figure(f"{model}: pinned for the snapshot", "times live", {STOCK: stocks, OURS: ours})
-        ratio = times[OURS] / min(seconds for name, seconds in times.items() if name != OURS)
-        judge("at most 1.05 times the best peer's time", ratio, ratio <= 1.05)
-        judge("at most 1.05 times its size pinned", ours, ours <= 1.05)
-        judge("1.00 times", ours, ours < 1.005, is_goal=True)
+    tree = tree_named(model)
+    on_gpu = each(tree, torch.Tensor.cuda)()
+    release()
+    ways: Ways = {
+        OURS: partial(pinpool.torch.to_host, on_gpu, pin_memory=True, non_blocking=True),
+        STOCK: each(on_gpu, lambda tensor: tensor.to("cpu", non_blocking=True)),
+    }
+    if stagers:
+        stager = stagers.StateDictStager(pin_memory=True)
+        ways["PyTorch's checkpoint stager"] = partial(stager.stage, on_gpu, non_blocking=True)
+    times = race(f"{model} as a warm snapshot", tree, ways, 3)
+    stocks = torch.cuda.host_memory_stats()["allocated_bytes.current"] / size_of(tree)
+    ours = pinpool.default_pool().stats().peak_pinned_bytes / size_of(tree)
+    figure(f"{model}: pinned for the snapshot", "times live", {STOCK: stocks, OURS: ours})
+    ratio = times[OURS] / min(seconds for name, seconds in times.items() if name != OURS)
+    judge("at most 1.05 times the best peer's time", ratio, ratio <= 1.05)
+    judge("at most 1.05 times its size pinned", ours, ours <= 1.05)
+    judge("1.00 times", ours, ours < 1.005, is_goal=True)
 
 
 def snapshot_sharded() -> None:
@@ -205,17 +204,16 @@ def snapshot_sharded() -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     mesh = init_device_mesh("cuda", (1,))
-    for model, tree in models().items():
-        local = each(tree, torch.Tensor.cuda)()
-        sharded = each(local, lambda tensor: DTensor.from_local(tensor, mesh, [Shard(0)]))()
-        times = medians({STOCK: partial(blocked_by, local), OURS: partial(blocked_by, sharded)})
-        for index, what in enumerate(("the call", "the data")):
-            milliseconds = {name: row[index] * 1e3 for name, row in times.items()}
-            figure(f"{model} as DTensors: {what}", "ms", milliseconds)
-        ratio = times[OURS][1] / times[STOCK][1]
-        judge("the next step waits at most 1.2 times as long", ratio, ratio <= 1.2)
-        ratio = times[OURS][0] / times[STOCK][0]
-        judge("so does the call itself", ratio, ratio <= 1.2, is_goal=True)
+    local = each(tree_named(MODEL), torch.Tensor.cuda)()
+    sharded = each(local, lambda tensor: DTensor.from_local(tensor, mesh, [Shard(0)]))()
+    times = medians({STOCK: partial(blocked_by, local), OURS: partial(blocked_by, sharded)})
+    for index, what in enumerate(("the call", "the data")):
+        milliseconds = {name: row[index] * 1e3 for name, row in times.items()}
+        figure(f"{MODEL} as DTensors: {what}", "ms", milliseconds)
+    ratio = times[OURS][1] / times[STOCK][1]
+    judge("the next step waits at most 1.2 times as long", ratio, ratio <= 1.2)
+    ratio = times[OURS][0] / times[STOCK][0]
+    judge("so does the call itself", ratio, ratio <= 1.2, is_goal=True)
     dist.destroy_process_group()
 
 
@@ -235,7 +233,7 @@ def load_with_instanttensor(module: Any, path: str) -> Tree:
         return dict(file.tensors())
 
 
-def safetensors() -> None:
+def safetensors(model: str = MODEL) -> None:
     if not (library := peer("safetensors.torch")):
         return
     os.environ["FASTSAFETENSORS_ODIRECT"] = "0"  # or it would not read from the page cache
@@ -248,21 +246,27 @@ def safetensors() -> None:
     else:
         print("safetensors' prefetch() is skipped: it needs version 0.9")
     peers = {name: module for name in loaders if (module := peer(name))}
-    for model, tree in models().items():
-        with tempfile.TemporaryDirectory() as folder:
-            library.save_file(tree, path := f"{folder}/model.safetensors")
-            ways: Ways = {
-                OURS: partial(pinpool.torch.load_safetensors, path),
-                STOCK: partial(library.load_file, path, device="cuda"),
-                **{name: partial(loaders[name], module, path) for name, module in peers.items()},
-                PINNED: pinned_upload(size_of(tree)),
-            }
-            times = race(f"{model} from a cached safetensors file", tree, ways)
-        judge_speed(times, STOCK, 5, 0)
-        for name in peers:
-            judge_speed(times, name, 1, 0)
-        judge_speed(times, PINNED, 0, 0.9)
+    tree = tree_named(model)
+    with tempfile.TemporaryDirectory() as folder:
+        library.save_file(tree, path := f"{folder}/model.safetensors")
+        ways: Ways = {
+            OURS: partial(pinpool.torch.load_safetensors, path),
+            STOCK: partial(library.load_file, path, device="cuda"),
+            **{name: partial(loaders[name], module, path) for name, module in peers.items()},
+            PINNED: pinned_upload(size_of(tree)),
+        }
+        times = race(f"{model} from a cached safetensors file", tree, ways)
+    judge_speed(times, STOCK, 5, 0)
+    for name in peers:
+        judge_speed(times, name, 1, 0)
+    judge_speed(times, PINNED, 0, 0.9)
     judge_pinned()
+
+
+def even() -> None:
+    release()
+    for part in (tree_model, tree_to_host, safetensors, snapshot):
+        part(EVEN)
 
 
 if __name__ == "__main__":
@@ -275,5 +279,6 @@ if __name__ == "__main__":
             "safetensors": safetensors,
             "snapshot": snapshot,
             "sharded": snapshot_sharded,
-        }
+        },
+        even=even,
     )

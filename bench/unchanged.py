@@ -1,7 +1,6 @@
 """Training scripts that know nothing of pinpool. It prints their step times and losses as JSON."""
 
 import gc
-import io
 import json
 import sys
 import tempfile
@@ -12,7 +11,6 @@ from typing import Any
 
 import torch
 from judging import REPEATS, random_bytes
-from PIL import Image
 from torch.utils import data
 
 BATCH, SHAPE, DEVICE = 256, (3, 224, 224), torch.device("cuda")
@@ -55,25 +53,6 @@ class Images(data.Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         return self._make(self._pixels[index % len(self._pixels)], index % 10)
-
-
-class Jpegs(data.Dataset[Any]):
-    """Smooth noise, of the usual size of ImageNet's pictures and files."""
-
-    transform: Any  # timm sets it
-
-    def __init__(self, steps: int) -> None:
-        self._files, self._length = [io.BytesIO() for _ in range(BATCH)], steps * BATCH
-        for file in self._files:
-            noise = torch.randint(256, (125, 167, 3), dtype=torch.uint8).numpy()
-            Image.fromarray(noise).resize((500, 375)).save(file, "JPEG", quality=90)
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, index: int) -> Any:
-        file = io.BytesIO(self._files[index % BATCH].getvalue())
-        return self.transform(Image.open(file)), index % 10
 
 
 class Tiny(torch.nn.Module):
@@ -136,20 +115,18 @@ def under_trainer(clock: Clock) -> None:
         Trainer(Model(), arguments, train_dataset=images).train()
 
 
-def under_timm(clock: Clock, model: str | None = None, *, decodes: bool = False) -> None:
+def under_timm(clock: Clock, model: str | None = None) -> None:
     import timm.data
 
-    images: Any = Jpegs(clock.steps) if decodes else None
-    images = images or Images(clock.steps, lambda image, label: (image.numpy(), label))
+    images: Any = Images(clock.steps, lambda image, label: (image.numpy(), label))
     loader = timm.data.create_loader(images, SHAPE, BATCH, True, device=DEVICE, **WORKERS)  # type: ignore[attr-defined]
     train(timm.create_model(model) if model else Tiny(), loader, clock)
 
 
 SCRIPTS: dict[str, tuple[int, Callable[[Clock], None]]] = {
-    "accelerate": (128, under_accelerate),
-    "Trainer": (128, under_trainer),
-    "timm": (128, under_timm),
-    "decoding": (24, lambda clock: under_timm(clock, decodes=True)),
+    "accelerate": (64, under_accelerate),
+    "Trainer": (64, under_trainer),
+    "timm": (64, under_timm),
     "ResNet-50": (8, lambda clock: under_timm(clock, "resnet50")),
 }
 

@@ -24,6 +24,7 @@ from torch.utils import data
 
 FOLDER = tempfile.TemporaryDirectory()
 IS_TUNED = sys.argv[1:] == ["tuned"]
+PHOTO_BATCHES = 128
 Outcome = tuple[float, float]
 
 
@@ -178,7 +179,7 @@ class Photos(data.Dataset[torch.Tensor]):
         self.jpeg = file.getvalue()
 
     def __len__(self) -> int:
-        return 4096
+        return PHOTO_BATCHES * 32
 
     def __getitem__(self, index: int) -> torch.Tensor:
         from PIL import Image
