@@ -111,6 +111,7 @@ TEST(many_pieces_for_the_legacy_stream_keep_its_order)
     CUDA(cudaMemsetAsync(device, 1, PIECES * KIB, blocking));
     OK(pinpool_upload_batch(pool, uploads, PIECES, 0, NULL));
     CUDA(cudaMemsetAsync(device, 2, KIB, blocking));
+    sleep_ms(50); /* for copies that would overtake */
     resume_and_finish(blocking);
     CUDA(cudaStreamDestroy(blocking));
     ck_assert(device_bytes_are(device, KIB, 2) && device_bytes_are(device + KIB, KIB - 1, 5));
