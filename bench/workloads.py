@@ -236,9 +236,11 @@ def there_and_back(trip: Callable[[], Any]) -> Outcome:
 
 
 def jax_copies() -> Outcome:
+    """Four trips, because one varies by more than the 3% that is allowed."""
     import jax
 
-    return there_and_back(lambda: np.asarray(jax.device_put(array()) + 1))
+    trips = [there_and_back(lambda: np.asarray(jax.device_put(array()) + 1)) for _ in range(4)]
+    return sum(seconds for seconds, _ in trips), trips[-1][1]
 
 
 def cupy_get() -> Outcome:
