@@ -23,6 +23,7 @@ from pinpool.torch._loader.ipc.results import Results
 from pinpool.torch._loader.ipc.tasks import Tasks
 from pinpool.torch._loader.receive.collate import collate_on_gpu, collate_pinned
 from pinpool.torch._loader.receive.destination import Destination
+from pinpool.torch._loader.receive.pacing import SMALL_BATCH_BYTES
 from pinpool.torch._loader.receive.unpacking import ReceivedBatch
 from pinpool.torch._loader.state import LoaderState, state_of
 from pinpool.torch._loader.stats import Counters, bytes_in
@@ -44,12 +45,15 @@ class _Deliverer:
     def wrap_collate(self, collate_fn: Collate) -> Collate:
         if not (self._destination.pins and collate.is_stock(collate_fn)):
             return collate_fn
-        uploader = self._destination.uploader
-        return partial(self._collate_on_gpu, uploader.stack) if uploader else collate_pinned
+        return partial(self._collate, collate_fn)
 
-    def _collate_on_gpu(self, stack: Callable[..., torch.Tensor], samples: list[Any]) -> Any:
-        self._is_new = collate.makes_only_new_tensors()
-        return collate_on_gpu(stack, samples)
+    def _collate(self, stock: Collate, samples: list[Any]) -> Any:
+        uploader = self._destination.uploader
+        self._is_new = uploader is not None and collate.makes_only_new_tensors()
+        # Looking for large stacks would slow a small batch by a twentieth.
+        if 0 < self._last_bytes < SMALL_BATCH_BYTES:
+            return stock(samples)
+        return collate_on_gpu(uploader.stack, samples) if uploader else collate_pinned(samples)
 
     def deliver(self, load: Callable[[], Any]) -> Any:
         destination, counters = self._destination, self._counters

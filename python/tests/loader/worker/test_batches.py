@@ -253,6 +253,19 @@ def test_with_no_workers_samples_are_stacked_straight_on_the_gpu(monkeypatch):
     assert_same(list(DataLoader(rows, 6, device="cuda")), stock, "cuda")
 
 
+def test_with_no_workers_only_a_large_batch_after_a_small_one_is_stacked_on_the_host(monkeypatch):
+    rows = [torch.rand(length) for length in (MIB, 8, 8, MIB, MIB) for _ in range(2)]
+    stock, stack, stacked = list(data.DataLoader(rows, 2)), torch.stack, []
+
+    def counted(tensors, *arguments, **keywords):
+        stacked.append(len(tensors[0]))
+        return stack(tensors, *arguments, **keywords)
+
+    monkeypatch.setattr(torch, "stack", counted)
+    assert_same(list(DataLoader(rows, 2, device="cuda")), stock, "cuda")
+    assert stacked == [8, 8, MIB]
+
+
 ODD_SAMPLES = {
     "conjugate": torch.Tensor.conj,
     "negated": torch._neg_view,

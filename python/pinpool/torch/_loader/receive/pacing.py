@@ -9,8 +9,8 @@ from pinpool._pool import pool_for
 from pinpool.torch._compat.cuda import current_handle, gpus_in_use, on_gpu
 
 BATCHES_AHEAD = 2
+SMALL_BATCH_BYTES = 1 << 20
 _PATIENCE_SECONDS = 1.0
-_SMALL_BYTES = 1 << 20
 _CALM_STEPS = 8
 
 
@@ -39,7 +39,8 @@ class Pacer:
         """
         # A step slows a small batch by a tenth, so most are skipped while the GPU keeps up.
         self._calm += 1
-        if self._calm > _CALM_STEPS and self._calm % _CALM_STEPS and 0 < last_bytes < _SMALL_BYTES:
+        is_small = 0 < last_bytes < SMALL_BATCH_BYTES
+        if is_small and self._calm > _CALM_STEPS and self._calm % _CALM_STEPS:
             return 0.0
         gpus = gpus_in_use() if self._gpu is None else [self._gpu]
         self._steps.append([*map(self._record, gpus)])
