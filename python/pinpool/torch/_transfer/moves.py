@@ -29,16 +29,18 @@ _STRIDED = torch.strided
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
-def _plain_address(tensor: Tensor, has_grad: bool) -> int:
-    if (
-        type(tensor) in PLAIN_TYPES
+def _plain_addresses(tensors: list[Tensor]) -> list[int]:
+    has_grad = torch.is_grad_enabled()
+    return [
+        tensor.data_ptr()
+        if type(tensor) in PLAIN_TYPES
         and (tensor.is_cpu or tensor.is_cuda)
         and tensor.layout is _STRIDED
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
         and not (has_grad and tensor.requires_grad)
-    ):
-        return tensor.data_ptr()
-    return 0
+        else 0
+        for tensor in tensors
+    ]
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:
@@ -46,10 +48,7 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _move_unwrapped(tensors: list[Tensor], groups: Iterable[int], move: Move) -> list[Tensor]:
-    has_grad = torch.is_grad_enabled()
-    addresses = (
-        [0] * len(tensors) if is_traced() else [_plain_address(t, has_grad) for t in tensors]
-    )
+    addresses = [0] * len(tensors) if is_traced() else _plain_addresses(tensors)
     if len({*addresses}) == len(addresses):
         return move([*zip(tensors, addresses, strict=True)])
     sources: list[Source] = []
