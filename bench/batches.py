@@ -240,7 +240,7 @@ def bench_no_workers() -> None:
     )
 
 
-def bench_columns(size: int = 8) -> None:
+def columns_of(size: int) -> None:
     rows = [{str(key): torch.rand(size * 32) for key in range(200)} for _ in range(16)]
     work = f"200 tensors of {size} KiB"
     times = compare(work, rows, 8, 24, WORKERS, names=[*LOADERS])
@@ -249,6 +249,11 @@ def bench_columns(size: int = 8) -> None:
     judge_both("CPU time over stock's,", times[OURS].cpu / stock, 0.5, 0.25)
     pinned = times[PINNED].cpu / stock
     judge("the same with pin_memory=True, 1.25", pinned, pinned <= 1.25)
+
+
+def bench_columns() -> None:
+    columns_of(8)
+    columns_of(32)
 
 
 def tokens() -> list[dict[str, torch.Tensor]]:
@@ -278,20 +283,26 @@ def long_step() -> None:
     torch.cuda._sleep(int(0.02 * cycles_per_second()))
 
 
-def bench_encoding() -> None:
+def under_a_long_step(name: str, rows: Any, collate: Callable[..., Any]) -> None:
+    times = compare(f"{name}, under a step of 20 ms", rows, 8, 20, 2, long_step, collate_fn=collate)
+    judge_both("over stock's time,", times[OURS].wall / times[STOCK].wall, 1.02, 1)
+
+
+def bench_graphs() -> None:
     from torch_geometric.data import Batch, Data  # type: ignore[import-untyped]
-    from transformers import BatchEncoding
 
     graphs = [Data(torch.rand(500, 64), torch.randint(500, (2, 4000))) for _ in range(64)]
-    kinds: dict[str, tuple[Any, Callable[..., Any]]] = {
-        "A BatchEncoding": (tokens(), lambda rows: BatchEncoding(data.default_collate(rows))),
-        "A graph batch": (graphs, Batch.from_data_list),
-    }
-    for name, (rows, collate) in kinds.items():
-        times = compare(
-            f"{name}, under a step of 20 ms", rows, 8, 20, 2, long_step, collate_fn=collate
-        )
-        judge_both("over stock's time,", times[OURS].wall / times[STOCK].wall, 1.02, 1)
+    under_a_long_step("A graph batch", graphs, Batch.from_data_list)
+
+
+def bench_kinds() -> None:
+    from transformers import BatchEncoding
+
+    bench_image_kinds()
+    bench_floats()
+    under_a_long_step(
+        "A BatchEncoding", tokens(), lambda rows: BatchEncoding(data.default_collate(rows))
+    )
 
 
 class Sized(data.Dataset[torch.Tensor]):
@@ -322,7 +333,7 @@ def peak_pinned(make: Callable[..., Any], lists: Sequence[Sequence[int]]) -> int
     return theirs + pool.stats().peak_pinned_bytes
 
 
-def bench_footprint() -> None:
+def bench_footprints(*names: str) -> None:
     numbers, count, under_way = random.Random(0), 60, 2 * WORKERS + 4
     works = {
         "even sizes": ([[38 * 10**6] * count], 1.5, 1.0),
@@ -335,7 +346,8 @@ def bench_footprint() -> None:
         "growing sizes": ([[(1 + index) * MIB // 2 for index in range(count)]], 3, 1),
         "three in turn": ([[size * MIB] * 24 for size in (9, 18, 12)], 1.5, 1.25),
     }
-    for name, (lists, factor, allowance) in works.items():
+    for name in names:
+        lists, factor, allowance = works[name]
         span = max(sum(sizes[at : at + under_way]) for sizes in lists for at in range(len(sizes)))
         bound = allowance * (factor * span + max(map(max, lists)) + 32 * MIB)
         peaks = {loader: peak_pinned(make, lists) for loader, make in LOADERS.items()}
@@ -346,21 +358,20 @@ def bench_footprint() -> None:
                 judge("over the span, 1.15", peak / span, peak <= 1.15 * span, is_goal=True)
 
 
-def bench_more() -> None:
-    bench_floats()
-    bench_columns(32)
-
-
 if __name__ == "__main__":
     run_named(
         {
             "images": bench_images,
-            "image-kinds": bench_image_kinds,
             "no-workers": bench_no_workers,
-            "columns": bench_columns,
             "tokens": bench_tokens,
-            "encoding": bench_encoding,
-            "footprint": bench_footprint,
+            "graphs": bench_graphs,
+            "footprints": partial(bench_footprints, "even sizes", "log-normal sizes"),
         },
-        more=bench_more,
+        {
+            "kinds": bench_kinds,
+            "columns": bench_columns,
+            "other-footprints": partial(
+                bench_footprints, "one outlier", "growing sizes", "three in turn"
+            ),
+        },
     )

@@ -1,17 +1,18 @@
 """Copies of every size: CUDA's own, the staged calls, and an unchanged program under pinpool run.
 
-Usage: copies.py PROGRAM LIBPINPOOL PINPOOL, where PROGRAM is built from copies.c.
+PINPOOL_BUILD_DIR has pinpool, and bench/copies, which is built from copies.c.
 """
 
 import os
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from judging import OURS, STOCK, figure, finish, judge
+from judging import OURS, STOCK, figure, judge, run_named
 
-PROGRAM, LIBRARY, PINPOOL = sys.argv[1:]
+BUILD = os.environ["PINPOOL_BUILD_DIR"]
+PROGRAM, LIBRARY = f"{BUILD}/bench/copies", f"{BUILD}/.libs/libpinpool.so"
+PINPOOL = f"{BUILD}/pinpool"
 UNCHANGED = "pinpool run"
 MOVERS = {
     STOCK: [PROGRAM, "cuda"],
@@ -96,9 +97,9 @@ def every_core_busy() -> Iterator[None]:
             process.wait()
 
 
-def main() -> None:
+def bench_idle() -> None:
     groups = ("sizes", "fresh", "callers")
-    stock = measure(STOCK, *groups, "pinned", "break-even")
+    stock = measure(STOCK, *groups, "pinned")
     on_an_idle_host("staged calls", measure("staged calls", *groups), stock)
     unchanged = measure(UNCHANGED, *groups, "calls")
     on_an_idle_host(UNCHANGED, unchanged, stock)
@@ -106,20 +107,32 @@ def main() -> None:
         more = unchanged[row][0]
         figure(f"Added to a {row[0].replace('-', ', ')} copy that is passed on", "ns", {OURS: more})
         judge(f"ns more, {must}", more, more <= must)
+
+
+def bench_break_even() -> None:
+    stock = measure(STOCK, "break-even")
     everything = measure("staged calls", "break-even", PINPOOL_CONF="min_staged=0")
     for name in ("cold", "cached"):
         list(compare("min_staged=0", f", {name}", everything, stock, name))
+
+
+def bench_allocations() -> None:
     pins = [
         float(subprocess.check_output([*command, PROGRAM, "cuda", "pin"]).split()[3])
         for command in ([], [PINPOOL, "run", "--allocations"])
     ]
     figure("Pinning 8 GiB with --allocations", "GB/s", {STOCK: pins[0], OURS: pins[1]})
     judge("times CUDA, 6", pins[1] / pins[0], pins[1] / pins[0] >= 6)
+
+
+def bench_crowded() -> None:
     when_crowded("on 2 cores", cpus=2)
     with every_core_busy():
         when_crowded("with every core busy")
-    finish()
 
 
 if __name__ == "__main__":
-    main()
+    run_named(
+        {"idle": bench_idle, "allocations": bench_allocations, "crowded": bench_crowded},
+        {"break-even": bench_break_even},
+    )

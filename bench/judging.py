@@ -11,6 +11,8 @@ from typing import Any
 REPEATS = 5
 STOCK, OURS = "stock", "pinpool"
 
+Parts = Mapping[str, Callable[[], None]]
+
 _missed: list[str] = []
 
 
@@ -47,13 +49,9 @@ def figure(work: str, unit: str, values: Mapping[str, float]) -> None:
     print(f"figure: {work} [{unit}]: " + "; ".join(f"{who} {v:.5g}" for who, v in values.items()))
 
 
-def finish() -> None:
-    sys.exit(bool(_missed))
-
-
-def run_named(parts: Mapping[str, Callable[[], None]], **optional: Callable[[], None]) -> None:
+def run_named(parts: Parts, optional: Parts | None = None) -> None:
     """Runs those that the command line names, or else the parts. One that fails stops no other."""
-    known = {**parts, **optional}
+    known = {**parts, **(optional or {})}
     if unknown := set(sys.argv[1:]) - set(known):
         sys.exit(f"There is no part {', '.join(unknown)}. The parts are: {', '.join(known)}")
     for name in sys.argv[1:] or parts:
@@ -64,4 +62,4 @@ def run_named(parts: Mapping[str, Callable[[], None]], **optional: Callable[[], 
             traceback.print_exc()
             judge(f"{name} runs", 0, holds=False)
         print(f"  ({name} took {time.monotonic() - begun:.0f} s)")
-    finish()
+    sys.exit(bool(_missed))

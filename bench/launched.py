@@ -18,15 +18,26 @@ _SCRIPTS = {
 }
 
 
-def run(*launcher: str) -> list[tuple[float, list[float]]]:
-    """Gives each script's seconds for a step, and its losses. The first epoch is the warm-up."""
+def start(*launcher: str) -> "subprocess.Popen[bytes]":
     command = [sys.executable, *launcher, str(Path(__file__).with_name("unchanged.py")), *_SCRIPTS]
-    results = json.loads(subprocess.check_output(command).splitlines()[-1])
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def run(process: "subprocess.Popen[bytes]") -> list[tuple[float, list[float]]]:
+    """Gives each script's seconds for a step, and its losses. The first epoch is the warm-up."""
+    output, _ = process.communicate(b"\n")
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    results = json.loads(output.splitlines()[-1])
     return [(statistics.median(seconds[1:]), losses) for seconds, losses in results]
 
 
 def compare() -> None:
-    rows = zip(_SCRIPTS.values(), run(), run("-m", "pinpool.torch", "--report"), strict=True)
+    # They import side by side, and then take turns.
+    with start() as plain, start("-m", "pinpool.torch", "--report") as launched:
+        assert launched.stdout
+        launched.stdout.readline()
+        rows = zip(_SCRIPTS.values(), run(plain), run(launched), strict=True)
     for (work, must), (stock, stock_losses), (ours, losses) in rows:
         figure(work, "ms", {STOCK: stock * 1e3, OURS: ours * 1e3})
         different = sum(one != other for one, other in zip(losses, stock_losses, strict=True))

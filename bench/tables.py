@@ -41,7 +41,7 @@ def rows_of(page: str) -> list[Row]:
 
 
 def _key(row: Row) -> tuple[str, str]:
-    return row.work.replace("`", "").removesuffix(" †"), row.unit
+    return row.work.replace("`", ""), row.unit
 
 
 def _rounded(value: float) -> str:
@@ -57,7 +57,7 @@ def _line(row: Row, values: dict[str, float]) -> str:
     if cells[winner] != cells[OURS]:
         cells[winner] = f"**{cells[winner]}**"
     rival = f"{cells[rivals[0]]}, {rivals[0]}" if rivals else ""
-    new = Row(row.work.removesuffix(" †"), row.unit, cells.get(STOCK, ""), rival, cells[OURS])
+    new = Row(row.work, row.unit, cells.get(STOCK, ""), rival, cells[OURS])
     return f"| {' | '.join(new)} |\n".replace("|  ", "| ")
 
 

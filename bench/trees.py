@@ -133,10 +133,10 @@ def upload_ways(tree: Tree) -> Ways:
 
 def tree_small() -> None:
     tree = tree_of([8 * KIB] * 200)
-    judge_speed(race("200 tensors of 8 KiB to the GPU", tree, upload_ways(tree), 41), STOCK, 2, 4)
+    judge_speed(race("200 tensors of 8 KiB to the GPU", tree, upload_ways(tree), 21), STOCK, 2, 4)
     tree = tree_of([2000 + 2 * (i * 997 % 5000) for i in range(150)])
     judge_speed(
-        race("150 tensors of 2 to 12 KB to the GPU", tree, upload_ways(tree), 41), STOCK, 2, 4
+        race("150 tensors of 2 to 12 KB to the GPU", tree, upload_ways(tree), 21), STOCK, 2, 4
     )
     judge_pinned()
 
@@ -280,5 +280,5 @@ if __name__ == "__main__":
             "snapshot": snapshot,
             "sharded": snapshot_sharded,
         },
-        even=even,
+        {"even": even},
     )

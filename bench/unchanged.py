@@ -1,4 +1,7 @@
-"""Training scripts that know nothing of pinpool. It prints their step times and losses as JSON."""
+"""Training scripts that know nothing of pinpool.
+
+When it is ready it prints a line and waits for one. Then it prints the step times and losses.
+"""
 
 import gc
 import json
@@ -9,9 +12,12 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
+import timm.data
 import torch
+from accelerate import Accelerator
 from judging import REPEATS, random_bytes
 from torch.utils import data
+from transformers import Trainer, TrainingArguments
 
 BATCH, SHAPE, DEVICE = 256, (3, 224, 224), torch.device("cuda")
 WORKERS: dict[str, Any] = {"num_workers": 8, "pin_memory": True, "persistent_workers": True}
@@ -79,8 +85,6 @@ def train(model: torch.nn.Module, loader: Iterable[Any], clock: Clock) -> None:
 
 
 def under_accelerate(clock: Clock) -> None:
-    from accelerate import Accelerator
-
     dataset = Images(clock.steps, lambda image, label: (image, label))
     loader = Accelerator().prepare(data.DataLoader(dataset, BATCH, True, **WORKERS))
     for _ in range(REPEATS + 1):
@@ -89,8 +93,6 @@ def under_accelerate(clock: Clock) -> None:
 
 
 def under_trainer(clock: Clock) -> None:
-    from transformers import Trainer, TrainingArguments
-
     class Model(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
@@ -116,8 +118,6 @@ def under_trainer(clock: Clock) -> None:
 
 
 def under_timm(clock: Clock, model: str | None = None) -> None:
-    import timm.data
-
     images: Any = Images(clock.steps, lambda image, label: (image.numpy(), label))
     loader = timm.data.create_loader(images, SHAPE, BATCH, True, device=DEVICE, **WORKERS)  # type: ignore[attr-defined]
     train(timm.create_model(model) if model else Tiny(), loader, clock)
@@ -141,4 +141,6 @@ def run(name: str) -> list[list[float]]:
 
 if __name__ == "__main__":
     torch.backends.cudnn.deterministic = True
+    pixels()
+    input("ready\n")
     print(json.dumps([run(name) for name in sys.argv[1:]]))

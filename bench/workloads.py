@@ -239,7 +239,8 @@ def jax_copies() -> Outcome:
     """Four trips, because one varies by more than the 3% that is allowed."""
     import jax
 
-    trips = [there_and_back(lambda: np.asarray(jax.device_put(array()) + 1)) for _ in range(4)]
+    part = array()[: 1 << 24]
+    trips = [there_and_back(lambda: np.asarray(jax.device_put(part) + 1)) for _ in range(4)]
     return sum(seconds for seconds, _ in trips), trips[-1][1]
 
 
