@@ -89,7 +89,7 @@ FUNCTION(describe)
     pinpool_status status = pinpool_describe(pool_of(handle), &facts, sizeof facts);
     if (status != PINPOOL_OK)
         return result_of(status);
-    return Py_BuildValue("szKKKz", facts.source, facts.source_reason,
+    return Py_BuildValue("szLKKKz", facts.source, facts.source_reason, (long long)facts.device,
                          (unsigned long long)facts.ram_bytes,
                          (unsigned long long)facts.cgroup_limit_bytes,
                          (unsigned long long)facts.ranks, facts.ranks_from);

@@ -72,7 +72,7 @@ def _runtime_in_use() -> str:
 
 def _budget() -> str:
     pool = pinpool.default_pool()
-    ram, limit, ranks, ranks_from = _native.describe(pool)[2:]
+    ram, limit, ranks, ranks_from = _native.describe(pool)[3:]
     budget = pool.stats().max_pinned_bytes
     memory = f"the cgroup's {_size(limit)}" if 0 < limit < ram else f"{_size(ram)} of RAM"
     default = f"80% of {memory}" + (f", over {ranks} ranks ({ranks_from})" if ranks > 1 else "")

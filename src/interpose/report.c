@@ -49,8 +49,10 @@ static void print_count(FILE *text, const char *what, const struct count *count,
 {
     if (count->calls == 0)
         return;
-    (void)fprintf(text, "%s: %llu %s, %.1f MiB, in %.3f s", what, (unsigned long long)count->calls,
-                  count->calls == 1 ? "call" : "calls", (double)count->bytes / (1 << 20),
+    bool is_large = count->bytes >= 1 << 20;
+    (void)fprintf(text, "%s: %llu %s, %.1f %s, in %.3f s", what, (unsigned long long)count->calls,
+                  count->calls == 1 ? "call" : "calls",
+                  (double)count->bytes / (is_large ? 1 << 20 : 1 << 10), is_large ? "MiB" : "KiB",
                   seconds_of(count));
     if (has_rate)
         (void)fprintf(text, " (%.1f GB/s)", (double)count->bytes / 1e9 / seconds_of(count));
@@ -63,7 +65,7 @@ static void print_counts(FILE *text, const struct counts *counts, double elapsed
         "Staged to the GPU",
         "Staged to the host",
         "Left to CUDA, as too small",
-        "Left to CUDA, as pinned, managed, within GPUs or out of range",
+        "Left to CUDA, as already pinned, managed, within GPUs or out of range",
         "Left to CUDA, as part of a graph's capture",
         "Left to CUDA, as an asynchronous upload below 4 MiB on a busy stream",
         "Left to CUDA, since the pool had no room or was broken",
@@ -95,6 +97,7 @@ static void print_counts(FILE *text, const struct counts *counts, double elapsed
 
 struct libraries {
     const char *driver; /* one that is not the interposer */
+    bool is_simulated;
     const char *names[8];
     size_t count;
 };
@@ -117,6 +120,7 @@ static const struct counts *find_counts(struct libraries *found)
         void *library = dlopen(found->names[i], RTLD_LAZY | RTLD_NOLOAD);
         const struct counts *its = library ? dlsym(library, COUNTS_SYMBOL) : NULL;
         counts = its ? its : counts;
+        found->is_simulated |= library && dlsym(library, "pinpool_sim");
         found->driver = its ? found->driver : found->names[i];
     }
     return counts;
@@ -137,6 +141,8 @@ static bool print_lines(FILE *text)
     const struct counts *counts = find_counts(&found);
     double elapsed = seconds_now() - started;
     const char *command = getenv(REPORT_VARIABLE);
+    if (found.is_simulated)
+        (void)fputs("This is the SIMULATED driver: the times say nothing about a GPU\n", text);
     (void)fprintf(text, "Elapsed: %.3f s\n", elapsed);
     if (counts && has_any_call(counts))
         print_counts(text, counts, elapsed);

@@ -6,10 +6,13 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
 
+from pinpool.torch._launcher import report
+from pinpool.torch._loader.stats import Counters
 from runtime import LOOPBACK, PACKAGE, TORCHRUN
 
 LAUNCHER = ["-m", "pinpool.torch"]
@@ -123,7 +126,27 @@ def test_the_report_comes_after_a_failure_too(run):
 @pytest.mark.installed
 def test_the_report_counts_what_was_pinned_before_pytorch_began_with_cuda(run):
     script = "import torch; torch.empty(100 << 20, dtype=torch.uint8, pin_memory=True)"
-    assert "pinned 100.0 MiB at the peak" in run(script, *LAUNCHER, "--report", "package")[2]
+    said = run(script, *LAUNCHER, "--report", "package")[2]
+    assert "pinned 100.0 MiB at the peak" in said and "The source is" in said
+
+
+@pytest.mark.parametrize(
+    ("for_data", "for_gpu", "verdict"),
+    [
+        (8000, 100, "80% of the time went to waiting for data: loading is the limit"),
+        (100, 9000, "90% of the time went to waiting for the GPU"),
+        (2000, 2000, None),
+    ],
+)
+def test_the_report_names_what_the_loaders_mostly_waited_for(
+    monkeypatch, for_data, for_gpu, verdict
+):
+    counters = Counters()
+    counters.worker_wait_seconds, counters.gpu_wait_seconds = for_data / 2, for_gpu / 2
+    monkeypatch.setattr(report, "_loaders", [("one", counters), ("another", counters)])
+    monkeypatch.setattr(report, "_first_made", time.monotonic() - 10000)
+    verdicts = [line for line in report.text().splitlines() if "the limit" in line]
+    assert [verdict in line for line in verdicts] == ([True] if verdict else [])
 
 
 TRAINING = """
@@ -167,6 +190,7 @@ def test_an_unchanged_script_takes_the_fast_path_however_workers_start(run):
     assert "DataLoader of Rows, 0 workers: left alone: no workers, and nothing to pin" in said
     assert "Own of Rows, 0 workers: left alone: it has an iterator of its own" in said
     assert "MiB at the peak" in said and said.count("left alone") == 2
+    assert "nothing is pinned yet" not in said
 
 
 @pytest.mark.installed

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+import time
 from collections import Counter
 from multiprocessing.util import Finalize
 from typing import Any
@@ -16,8 +17,10 @@ from pinpool.torch._loader import state
 from pinpool.torch._loader.stats import Counters
 
 _MAX_LOADERS = 1000  # some programs make one for each request
+_LIMITING_SHARE = 0.5
 
 _loaders: list[tuple[str, Counters]] = []
+_first_made = 0.0  # when the first of them was
 os.register_at_fork(after_in_child=_loaders.clear)
 
 
@@ -30,6 +33,9 @@ def _mebibytes(size: int) -> str:
 
 
 def _add(loader: Any, counters: Counters) -> None:
+    global _first_made
+    if not _loaders:
+        _first_made = time.monotonic()
     is_launchers_child = os.getenv("PINPOOL_RUN_REPORT") not in (None, str(os.getpid()))
     if is_launchers_child and not _loaders:
         Finalize(None, print_text, exitpriority=0)  # multiprocessing's children skip atexit
@@ -58,14 +64,33 @@ def _outcome(counters: Counters) -> str:
     return "; ".join(parts)
 
 
-def _pinned() -> str:
+def _limits() -> list[str]:
+    waits = {
+        "data: loading is the limit, so more workers may help": sum(
+            counters.worker_wait_seconds for _, counters in _loaders
+        ),
+        "the GPU, which is the limit": sum(counters.gpu_wait_seconds for _, counters in _loaders),
+    }
+    elapsed = time.monotonic() - _first_made
+    return [
+        f"Since the first loader was made, {min(seconds / elapsed, 1):.0%} of the time went to "
+        f"waiting for {what}"
+        for what, seconds in waits.items()
+        if seconds > _LIMITING_SHARE * elapsed
+    ]
+
+
+def _pinned() -> list[str]:
+    """Of the default pool. The interposer's staged copies have a pool of their own."""
     has_pool = torch.cuda.is_initialized() or has_pinned()  # asking for it would make it
     if not has_pool or not (stats := pool_for(pinned=True).stats()).pin_calls:
-        return "pinpool pinned nothing"
+        return ["For loaders and tensors, pinpool pinned nothing"]
     peak, now = map(_mebibytes, (stats.peak_pinned_bytes, stats.pinned_bytes))
-    source, reason, *_ = _native.describe(pool_for(pinned=True))
-    why = f", since {reason}" if reason else ""
-    return f"The source is {source}{why}\npinpool pinned {peak} at the peak, and has {now} now"
+    lines = [f"For loaders and tensors, pinpool pinned {peak} at the peak, and has {now} now"]
+    source, reason, device, *_ = _native.describe(pool_for(pinned=True))
+    if device >= 0:  # a loader's channel does not use the source
+        lines.append(f"The source is {source}{f', since {reason}' if reason else ''}")
+    return lines
 
 
 def text() -> str:
@@ -76,9 +101,8 @@ def text() -> str:
     ]
     if len(_loaders) == _MAX_LOADERS:
         lines.append(f"Loaders after the first {_MAX_LOADERS:,} are not listed")
-    return "".join(
-        f"{line}\n" for line in [*(lines or ["This process used no DataLoader"]), _pinned()]
-    )
+    lines = (lines or ["This process used no DataLoader"]) + _limits() + _pinned()
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _copies() -> str:
