@@ -15,6 +15,14 @@ static void check(int error)
     }
 }
 
+static void check_pool(pinpool_status status)
+{
+    if (status != PINPOOL_OK) {
+        (void)fprintf(stderr, "%s\n", pinpool_last_error());
+        exit(1);
+    }
+}
+
 int main(void)
 {
     cudaStream_t stream;
@@ -26,7 +34,7 @@ int main(void)
         check(pinpool_malloc_host((void **)&batch, SIZE));
         memset(batch, (int)i, SIZE);
         check(cudaMemcpyAsync(device + i * SIZE, batch, SIZE, cudaMemcpyHostToDevice, stream));
-        check(pinpool_free_async(batch, stream)); /* reused after the copy */
+        check_pool(pinpool_free_async(batch, stream)); /* reused after the copy */
     }
 
     check(pinpool_malloc_host((void **)&all, TOTAL));
@@ -34,7 +42,7 @@ int main(void)
     check(cudaStreamSynchronize(stream));
     for (int i = 0; i < TOTAL; i++)
         check(all[i] != i / SIZE);
-    check(pinpool_free(all)); /* its copy is over */
+    check_pool(pinpool_free(all)); /* its copy is over */
     printf("%d batches arrived intact\n", BATCHES);
     return 0;
 }
