@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, repeat
@@ -25,6 +25,7 @@ from pinpool.torch._loader.receive.collate import collate_on_gpu, collate_pinned
 from pinpool.torch._loader.receive.destination import Destination
 from pinpool.torch._loader.receive.pacing import SMALL_BATCH_BYTES
 from pinpool.torch._loader.receive.unpacking import ReceivedBatch
+from pinpool.torch._loader.receive.upload import Uploader
 from pinpool.torch._loader.state import LoaderState, state_of
 from pinpool.torch._loader.stats import Counters, bytes_in
 from pinpool.torch._loader.worker.hooks import Worker
@@ -41,6 +42,7 @@ class _Deliverer:
         self._destination, self._counters = destination, counters
         self._is_new = False  # every tensor of the batch was made just now, so none is pinned
         self._last_bytes = 0
+        self._has_stacked = False  # on the GPU, as it does even for a small batch of pinned samples
 
     def wrap_collate(self, collate_fn: Collate) -> Collate:
         if not (self._destination.pins and collate.is_stock(collate_fn)):
@@ -51,9 +53,16 @@ class _Deliverer:
         uploader = self._destination.uploader
         self._is_new = uploader is not None and collate.makes_only_new_tensors()
         # Looking for large stacks would slow a small batch by a twentieth.
-        if 0 < self._last_bytes < SMALL_BATCH_BYTES:
+        if 0 < self._last_bytes < SMALL_BATCH_BYTES and not self._has_stacked:
             return stock(samples)
-        return collate_on_gpu(uploader.stack, samples) if uploader else collate_pinned(samples)
+        if not uploader:
+            return collate_pinned(samples)
+        self._has_stacked = False
+        return collate_on_gpu(partial(self._stack, uploader), samples)
+
+    def _stack(self, uploader: Uploader, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        self._has_stacked = True
+        return uploader.stack(tensors)
 
     def deliver(self, load: Callable[[], Any]) -> Any:
         destination, counters = self._destination, self._counters
