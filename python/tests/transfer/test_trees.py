@@ -53,6 +53,46 @@ def test_any_tree_moves_as_by_to(seed):
                 assert not moved.numel() or moved.is_pinned() == ("pin_memory" in flags)
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("has_private_call", [True, False])
+def test_contiguous_tensors_of_any_type_move_as_by_to(monkeypatch, mode, has_private_call):
+    if not has_private_call:
+        monkeypatch.delattr(torch._C._dynamo.guards, "_empty_strided_cuda")
+    dtypes = [torch.bool, torch.int16, torch.bfloat16, torch.float64, torch.complex64]
+    shapes = [(), (7,), (3, 1, 5), (1, 2) * 5]
+    tree = [(torch.rand(shape) * 3).round().to(dtype) for dtype in dtypes for shape in shapes]
+    tree += [torch.rand(4).as_strided((1, 4), (9, 1)), torch.rand(9)[2:], tree[0]]
+    with mode():
+        moved = to_device(tree)
+        check(tree, moved, "cuda")
+        assert {each.is_inference() for each in moved} == {tree[0].to("cuda").is_inference()}
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "names"), reason="PyTorch has no named tensors")
+@pytest.mark.filterwarnings("ignore:Named tensors")
+def test_dimensions_keep_their_names():
+    tree = [torch.rand(2), torch.rand(2, 3, names=("rows", None))]
+    for tensor, moved in zip(tree, to_device(tree), strict=True):
+        assert moved.names == tensor.names
+        assert moved.rename(None).cpu().equal(tensor.rename(None))
+
+
+def test_a_full_or_missing_gpu_raises_what_to_does():
+    result = run_python("""
+        import torch, pinpool.torch
+        torch.cuda.set_per_process_memory_fraction(1e-5)
+        for device in ("cuda", "cuda:99"):
+            kinds = []
+            for move in (torch.Tensor.to, pinpool.torch.to_device):
+                try:
+                    move(torch.zeros(1 << 22), device)
+                except RuntimeError as error:
+                    kinds.append(type(error))
+            print(len(kinds), len({*kinds}), kinds[0] is torch.OutOfMemoryError)
+    """)
+    assert result == "2 1 True\n2 1 False\n"
+
+
 @pytest.mark.parametrize("flags", [*TO_HOST, SNAPSHOT])
 def test_tied_weights_stay_tied_and_other_views_do_not(flags):
     weight = torch.rand(6, 6)

@@ -3,6 +3,7 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from pinpool import _native, _pytorch
 from pinpool._interop import entered, packed_words
 from pinpool._pool import pool_for
 from pinpool.torch._allocator import shim
-from pinpool.torch._compat import wrappers
+from pinpool.torch._compat import cuda, wrappers
 from pinpool.torch._compat.tensors import is_traced
 from pinpool.torch._memory.blocks import new_blocks, tensor_in
 from pinpool.torch._memory.forks import keep_for_children
@@ -20,12 +21,14 @@ from pinpool.torch._memory.layout import is_dense
 from pinpool.torch._memory.waiting import wait_for
 from pinpool.torch._transfer.pinning import from_the_pool
 
-# A tensor, with its address if its bytes, type, shape and strides are all that there is to it.
-Source = tuple[Tensor, int]
-Move = Callable[[list[Source]], list[Tensor]]
+# A tensor's address is 0 unless its bytes, type, shape and strides are all that there is to it.
+Move = Callable[[list[Tensor], list[int]], list[Tensor]]
 _Wrapper = tuple[Tensor, list[Tensor], list[Any]]  # with its inner tensors, and their _Wrappers
 
 _STRIDED = torch.strided
+# Neither quantized nor complex: to know that saves two questions.
+_COMMON_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.uint8})
+_is_cpu, _nbytes = operator.attrgetter("is_cpu"), operator.attrgetter("nbytes")
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
@@ -36,8 +39,8 @@ def _plain_addresses(tensors: list[Tensor]) -> list[int]:
         if type(tensor) in PLAIN_TYPES
         and (tensor.is_cpu or tensor.is_cuda)
         and tensor.layout is _STRIDED
-        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-        and not (has_grad and tensor.requires_grad)
+        and (tensor.dtype in _COMMON_DTYPES or not (tensor.is_quantized or tensor.is_conj()))
+        and not (tensor.is_nested or tensor.is_neg() or (has_grad and tensor.requires_grad))
         else 0
         for tensor in tensors
     ]
@@ -50,8 +53,7 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
 def _move_unwrapped(tensors: list[Tensor], groups: Iterable[int], move: Move) -> list[Tensor]:
     addresses = [0] * len(tensors) if is_traced() else _plain_addresses(tensors)
     if len({*addresses}) == len(addresses):
-        return move([*zip(tensors, addresses, strict=True)])
-    sources: list[Source] = []
+        return move(tensors, addresses)
     ties: dict[int, int] = {}  # to the index of the first that is the same view
     by_address: dict[tuple[int, int], int] = {}
     by_layout: dict[tuple[object, ...], int] = {}  # only of those that share an address
@@ -60,9 +62,8 @@ def _move_unwrapped(tensors: list[Tensor], groups: Iterable[int], move: Move) ->
             by_layout.setdefault((group, *_layout(tensors[first])), first)
             if (first := by_layout.setdefault((group, *_layout(tensor)), index)) != index:
                 ties[index] = first
-                continue
-        sources.append((tensor, address))
-    results = move(sources)
+    is_first = [index not in ties for index in range(len(tensors))]
+    results = move([*compress(tensors, is_first)], [*compress(addresses, is_first)])
     for index, first in ties.items():
         has_stayed = results[first] is tensors[first]
         results.insert(index, tensors[index] if has_stayed else results[first].detach())
@@ -122,22 +123,33 @@ def move_all(
     return [_rewrap(each, results, device) for each in shapes]
 
 
-def upload(sources: list[Source], device: torch.device) -> list[Tensor]:
-    results = []
-    copies: list[int] = []
-    is_gpu, empty_like = device.type == "cuda", torch.empty_like
-    for tensor, address in sources:
-        if address and is_gpu and tensor.is_cpu and (tensor.is_contiguous() or is_dense(tensor)):
-            result = empty_like(tensor, device=device)
-            copies += result.data_ptr(), address, tensor.nbytes
-        else:
-            result = tensor.to(device)
-        results.append(result)
-    if copies:
-        with torch.cuda.device(device):
-            stream = torch.cuda.current_stream().cuda_stream
-            _native.upload_batch(pool_for(pinned=True), packed_words(copies), False, stream)
+def _upload_dense(tensors: list[Tensor], addresses: list[int], index: int | None) -> list[Tensor]:
+    """It makes a pass for each step, since a loop in Python would cost more than small copies."""
+    current = torch.cuda.current_device()  # with no GPU, this raises what .to() would
+    gpu = current if index is None else index
+    results = cuda.on_gpu(gpu, cuda.empty_like_each, tensors)
+    copies = [0] * (3 * len(results))
+    copies[0::3] = map(Tensor.data_ptr, results)
+    copies[1::3] = addresses
+    copies[2::3] = map(_nbytes, tensors)
+    pool, stream = pool_for(pinned=True), cuda.current_handle(gpu)
+    cuda.on_gpu(gpu, _native.upload_batch, pool, packed_words(copies), False, stream)
     return results
+
+
+def upload(tensors: list[Tensor], addresses: list[int], device: torch.device) -> list[Tensor]:
+    if device.type != "cuda" or not any(addresses):
+        return [tensor.to(device) for tensor in tensors]
+    if all(addresses) and all(map(_is_cpu, tensors)) and all(map(Tensor.is_contiguous, tensors)):
+        return _upload_dense(tensors, addresses, device.index)
+    are_dense = [
+        address and tensor.is_cpu and is_dense(tensor)
+        for tensor, address in zip(tensors, addresses, strict=True)
+    ]
+    others = [None if each else t.to(device) for t, each in zip(tensors, are_dense, strict=True)]
+    dense = [*compress(tensors, are_dense)], [*compress(addresses, are_dense)]
+    uploaded = iter(_upload_dense(*dense, device.index) if any(are_dense) else ())
+    return [next(uploaded) if result is None else result for result in others]
 
 
 def _run_downloads(copies: dict[int, list[int]], *, is_async: bool) -> None:
@@ -147,15 +159,15 @@ def _run_downloads(copies: dict[int, list[int]], *, is_async: bool) -> None:
             _native.download_batch(pool_for(pinned=True), packed_words(words), is_async, stream)
 
 
-def _wait_for_snapshots(sources: list[Source]) -> None:
-    wait_for((tensor for tensor, _ in sources if tensor.is_cpu), in_any_memory=False)
+def _wait_for_snapshots(tensors: list[Tensor]) -> None:
+    wait_for(filter(_is_cpu, tensors), in_any_memory=False)
 
 
-def download(sources: list[Source]) -> list[Tensor]:
-    _wait_for_snapshots(sources)
+def download(tensors: list[Tensor], addresses: list[int]) -> list[Tensor]:
+    _wait_for_snapshots(tensors)
     results = []
     copies: dict[int, list[int]] = defaultdict(list)
-    for tensor, address in sources:
+    for tensor, address in zip(tensors, addresses, strict=True):
         if address and tensor.is_cuda and is_dense(tensor):
             result = torch.empty_like(tensor, device="cpu")
             copies[tensor.get_device()] += [result.data_ptr(), address, tensor.nbytes]
@@ -176,12 +188,14 @@ def _pinned_by_pytorch(tensor: Tensor, *, is_snapshot: bool) -> Tensor:
         return host
 
 
-def download_pinned(sources: list[Source], *, is_snapshot: bool) -> list[Tensor]:
+def download_pinned(
+    tensors: list[Tensor], addresses: list[int], *, is_snapshot: bool
+) -> list[Tensor]:
     """What has to wait for the GPU comes first, and what needs only the CPU comes last."""
-    _wait_for_snapshots(sources)
-    results = [tensor for tensor, _ in sources]
+    _wait_for_snapshots(tensors)
+    results = [*tensors]
     indexes, sizes, devices = [], [], []
-    for index, (tensor, address) in enumerate(sources):
+    for index, (tensor, address) in enumerate(zip(tensors, addresses, strict=True)):
         device = tensor.get_device() if address else -1
         if not address or not (size := tensor.nbytes):
             results[index] = _pinned_by_pytorch(tensor, is_snapshot=is_snapshot)
@@ -208,7 +222,7 @@ def download_pinned(sources: list[Source], *, is_snapshot: bool) -> list[Tensor]
     copies: dict[int, list[int]] = defaultdict(list)
     for index, size, device, block in zip(indexes, sizes, devices, blocks, strict=True):
         if device >= 0:
-            copies[device] += block.address, sources[index][1], size
+            copies[device] += block.address, addresses[index], size
     _run_downloads(copies, is_async=True)
     for index, device, block in zip(indexes, devices, blocks, strict=True):
         pinned = tensor_in(block, results[index])

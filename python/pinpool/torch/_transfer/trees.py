@@ -1,9 +1,10 @@
 """Trees of tensors, and modules, between the host and a GPU."""
 
 import operator
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, MappingView
 from functools import partial
+from itertools import count
 from typing import Any, TypeVar
 
 import torch
@@ -20,10 +21,16 @@ from pinpool.torch._transfer.snapshots import take_snapshot
 Tree = TypeVar("Tree")
 
 
+def _move_tensors(tensors: list[Tensor], device: torch.device, move: moves.Move) -> list[Tensor]:
+    """As _move_leaves, but the groups are worked out only if two tensors share an address."""
+    repeats: dict[int, Iterator[int]] = defaultdict(count)
+    return moves.move_all(tensors, (next(repeats[id(each)]) for each in tensors), device, move)
+
+
 def _move_leaves(leaves: list[Any], device: torch.device, move: moves.Move) -> list[Any]:
     """A leaf that occurs again is moved again, in the next group, unless it is a Parameter."""
-    if {*map(type, leaves)} == {Tensor} and len({*map(id, leaves)}) == len(leaves):
-        return moves.move_all(leaves, [0] * len(leaves), device, move)
+    if {*map(type, leaves)} == {Tensor}:
+        return _move_tensors(leaves, device, move)
     firsts: dict[int, int] = {}
     repeats: Counter[int] = Counter()
     together: dict[int, int] = {}  # the group of each, by its index
@@ -47,7 +54,7 @@ def _move_leaves(leaves: list[Any], device: torch.device, move: moves.Move) -> l
 
 def _move_tree(root: Any, device: torch.device, move: moves.Move) -> Any:
     if flat := walk.flat_tensors(root):
-        moved = _move_leaves(flat, device, move)
+        moved = _move_tensors(flat, device, move)
         return root if all(map(operator.is_, flat, moved)) else walk.with_flat_tensors(root, moved)
     tree = walk.Tree(root, has_to)
     return tree.with_leaves(_move_leaves(tree.leaves, device, move))
