@@ -38,7 +38,8 @@ def are_plain_contiguous_and_alike(tensors: Sequence[torch.Tensor]) -> bool:
         and has_plain_data(tensors[0])
         and not any(map(attrgetter("is_nested"), tensors))  # which have no shape
         and [*map(_traits, tensors)].count(_traits(tensors[0])) == len(tensors)
-        and not (any(map(kind.is_conj, tensors)) or any(map(kind.is_neg, tensors)))
+        and not (tensors[0].is_complex() and any(map(kind.is_conj, tensors)))
+        and not any(map(kind.is_neg, tensors))
         and all(map(kind.is_contiguous, tensors))
     )
 
