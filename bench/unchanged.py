@@ -141,6 +141,7 @@ def run(name: str) -> list[list[float]]:
 
 if __name__ == "__main__":
     torch.backends.cudnn.deterministic = True
+    torch.manual_seed(0)  # so that every process has the same data
     pixels()
     input("ready\n")
     print(json.dumps([run(name) for name in sys.argv[1:]]))
