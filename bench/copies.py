@@ -88,7 +88,9 @@ def when_crowded(title: str, cpus: int = 0) -> None:
 
 @contextmanager
 def every_core_busy() -> Iterator[None]:
-    busy = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in os.sched_getaffinity(0)]
+    """Each loop is tied to its core. Otherwise a contender has a core to itself now and then."""
+    loop = ["sh", "-c", "while :; do :; done"]
+    busy = [subprocess.Popen(["taskset", "-c", str(cpu), *loop]) for cpu in os.sched_getaffinity(0)]
     try:
         yield
     finally:
